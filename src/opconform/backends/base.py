@@ -1,0 +1,98 @@
+"""The protocol that every backend follows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from opconform.numerics.allowances import Allowances
+
+if TYPE_CHECKING:
+    from opconform.cases.model import Call
+
+
+class Unsupported(NotImplementedError):
+    """The backend has no such kernel. The message says why."""
+
+
+class Fallback(Exception):
+    """The device handed the call to the CPU.
+
+    `once` means that the device says so only once in a process, so the worker must be replaced to hear it again.
+    """
+
+    def __init__(self, reason: str, *, once: bool = False) -> None:
+        super().__init__(reason)
+        self.once = once
+
+
+@dataclass(frozen=True)
+class Description:
+    """What `run.json` records of a backend."""
+
+    device: str
+    versions: dict[str, str] = field(default_factory=dict)
+    switches: dict[str, Any] = field(default_factory=dict)
+    simulated: bool = False
+
+
+@dataclass(frozen=True)
+class Script:
+    """How a stand-alone script reaches a backend. All three are Python source."""
+
+    setup: str = ""  # statements that follow `import torch` and `import torch.nn.functional as F`
+    function: str | None = None  # an expression for the kernel, with torch.nn.functional's signature; None is torch's
+    format_cast: str | None = None  # an expression with {tensor} and {code}, where the backend has NPU formats
+
+
+class Backend:
+    """Places inputs, runs an operator, fetches results and describes itself. The defaults use torch on `device`.
+
+    A constructor that finds its device or library missing raises `BackendUnavailable`.
+    """
+
+    device = torch.device("cpu")
+    #: Lower precisions that this backend declares of itself, beside those that the user allows.
+    declared = Allowances()
+    #: Whether contiguous inputs may be views of a longer buffer that ends in poison.
+    guards_contiguous = True
+
+    def describe(self) -> Description:
+        return Description(str(self.device))
+
+    def require(self, call: Call) -> None:
+        """Raise `Unsupported` if it is plain, before any tensor is made, that there is no kernel for `call`."""
+
+    @contextmanager
+    def running(self, call: Call) -> Iterator[None]:
+        """Surrounds placing, forward, backward and fetching. May raise `Fallback` or `Unsupported`."""
+        yield
+
+    def place(self, buffer: Tensor) -> Tensor:
+        """A copy of a dense CPU tensor on the device. Strided views are built on the copy."""
+        return buffer.to(self.device, copy=True)
+
+    def cast(self, tensor: Tensor, npu_format: str) -> tuple[Tensor, str]:
+        """A placed, contiguous tensor in an NPU format such as "nc1hwc0", and the format that it really has."""
+        return tensor, "contiguous"
+
+    def run(self, call: Call, arguments: dict[str, Any]) -> Any:
+        """The operator's result. `arguments` is `call.args` with a placed tensor for each `TensorSpec`."""
+        from opconform.ops.invoke import invoke, torch_function
+
+        return invoke(torch_function(call.op), call.op, arguments)
+
+    def synchronize(self) -> None:
+        """Wait for the device, so that its errors surface in the case that caused them."""
+
+    def fetch(self, tensor: Tensor) -> Tensor:
+        """The tensor's values on the CPU."""
+        return tensor.detach().cpu()
+
+    def script(self, call: Call) -> Script:
+        return Script()

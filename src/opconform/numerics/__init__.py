@@ -1,0 +1,1 @@
+"""How a result is compared with the reference."""
