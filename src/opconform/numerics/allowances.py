@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from opconform.errors import UsageError, suggest
+from opconform.specs import select_operators
 
 TF32 = "tf32"
 HALF_ACCUMULATE = "half-accumulate"
@@ -22,8 +23,6 @@ class Allowances:
     @classmethod
     def parse(cls, texts: Iterable[str]) -> Allowances:
         """From `KIND[:OP]` texts, where OP is an operator, a family or a glob."""
-        from opconform.specs import select_operators
-
         entries: set[tuple[str, str | None]] = set()
         for text in texts:
             kind, _, pattern = text.strip().lower().partition(":")

@@ -1,0 +1,85 @@
+"""From bytes to logical lines: encodings, comments, continuation, and what word processors do to text."""
+
+from __future__ import annotations
+
+import codecs
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator
+
+from opconform.errors import CaseError
+
+MAX_LINE_LENGTH = 20_000
+MAX_NESTING = 20
+
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_LOOKALIKES = str.maketrans(
+    {"\u2018": "'", "\u2019": "'", "\u201c": '"', "\u201d": '"', "\u2212": "-", "\u2013": "-", "\uff03": "#"}
+    | dict.fromkeys("\ufeff\u200b\u200c\u200d\u200e\u200f\u2060\x1a", "")
+)
+STRING = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+_PIECES = re.compile(rf"({STRING})|(#.*)|([^'\"#]+|['\"])")
+_BRACKETS = re.compile(rf"{STRING}|([(\[{{}}\])])")
+
+
+class LineError(CaseError):
+    """An error whose line number is known, but not yet its file."""
+
+    def __init__(self, number: int, message: str) -> None:
+        super().__init__(message)
+        self.number = number
+
+
+def decode(data: bytes) -> list[str]:
+    """The lines of a text file in UTF-8, UTF-16, UTF-32 or any encoding that extends ASCII."""
+    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if data.startswith(mark)), None)
+    head = data[:4096]
+    if encoding is None and head.count(0) > len(head) // 8:
+        encoding = "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
+    if encoding is not None:
+        return re.split(r"\r\n|\r|\n", data.decode(encoding, errors="replace"))
+    return [_decode_line(line) for line in data.splitlines()]
+
+
+def _decode_line(line: bytes) -> str:
+    try:
+        return line.decode()
+    except UnicodeDecodeError:
+        return line.removeprefix(codecs.BOM_UTF8).decode("cp1252", errors="replace")
+
+
+def _code(line: str) -> str:
+    """The line without its comment, in ASCII wherever a character has an ASCII twin."""
+    if line.isascii() and "#" not in line and "\x1a" not in line:
+        return line.strip()
+    pieces = _PIECES.findall(line.translate(_LOOKALIKES))
+    return "".join(string or unicodedata.normalize("NFKC", other) for string, _, other in pieces).strip()
+
+
+def logical_lines(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
+    """Each case line with the number that it starts on. A line goes on while a bracket is open."""
+    start, text, depth = 0, "", 0
+    for number, line in enumerate(lines, 1):
+        if not text:
+            start = number
+        if len(line) + len(text) > MAX_LINE_LENGTH and not line.lstrip().startswith("#"):
+            advice = "is a bracket left open?" if text else "use a grid"
+            raise LineError(start, f"the line is too long: the limit is {MAX_LINE_LENGTH} characters; {advice}")
+        code = _code(line)
+        for bracket in filter(None, _BRACKETS.findall(code)):
+            depth += 1 if bracket in "([{" else -1
+            if depth < 0:
+                raise LineError(number, f"{bracket!r} closes nothing; remove it")
+            if depth > MAX_NESTING:
+                raise LineError(start, f"brackets are nested too deeply: the limit is {MAX_NESTING}")
+        text = f"{text} {code}" if text else code
+        if text and depth == 0:
+            yield start, text
+            text = ""
+    if text:
+        raise LineError(start, "a bracket on this line is never closed; add the missing ) or ]")

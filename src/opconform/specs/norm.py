@@ -1,0 +1,23 @@
+"""Group norm."""
+
+from __future__ import annotations
+
+from opconform.cases.model import Arguments, Shape
+from opconform.specs.base import Param, Spec, integer, number, optional, tensor
+
+
+class GroupNorm(Spec):
+    def __init__(self) -> None:
+        affine = (Param("weight", optional(tensor), None), Param("bias", optional(tensor), None))
+        params = (Param("input", tensor), Param("num_groups", integer), *affine, Param("eps", number, 1e-5))
+        super().__init__("group_norm", "norm", params)
+
+    def output_shape(self, args: Arguments) -> Shape | None:
+        shape, groups = tuple(args["input"].shape), args["num_groups"]
+        return shape if len(shape) >= 2 and groups > 0 and shape[1] % groups == 0 else None
+
+    def independent_axes(self, args: Arguments) -> int:
+        return 2  # the channels, by whole groups
+
+
+SPECS = [GroupNorm()]
