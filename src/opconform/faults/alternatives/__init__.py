@@ -1,0 +1,1 @@
+"""Correct kernels that take another way than torch does."""

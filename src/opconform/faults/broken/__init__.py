@@ -1,0 +1,1 @@
+"""Faulty kernels, by operator family. The faults and their kinds are model-labelled."""
