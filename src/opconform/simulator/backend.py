@@ -1,0 +1,33 @@
+"""The `sim` backend: the real NPU driver, on the stand-in."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from opconform.backends.base import Description, Script
+from opconform.backends.npu import NpuBackend
+from opconform.numerics.allowances import Allowances
+from opconform.simulator import Settings, install
+
+if TYPE_CHECKING:
+    from opconform.cases.model import Call
+
+
+class SimBackend(NpuBackend):
+    # HF32 really rounds here, so that a driver that left it on would fail its cases.
+    def __init__(
+        self, index: int = 0, allow: Allowances = Allowances(), settings: Settings = Settings(hf32_rounds=True)
+    ) -> None:
+        self._settings = settings
+        install(settings)
+        super().__init__(index, allow)
+
+    def describe(self) -> Description:
+        real = super().describe()
+        return replace(real, device=f"simulated {real.device}", simulated=True)
+
+    def script(self, call: Call) -> Script:
+        real = super().script(call)
+        stand_in = f"from opconform.simulator import Settings, install\ninstall({self._settings!r})\n"
+        return replace(real, setup=stand_in + real.setup)

@@ -1,0 +1,133 @@
+"""The device's arithmetic: torch's CPU kernels, kept off their half-precision and strided paths."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opconform.simulator.state import CONV_HF32, state
+
+Kernel = Callable[..., Any]
+
+HALVES = (torch.float16, torch.bfloat16)
+
+#: Operators that do more than one rounding for each element, or whose CPU kernels have no half version.
+_COMPUTES = re.compile(
+    r"conv(olution|_|\dd)|pool|_norm|upsample|grid_sampler|affine_grid|pad\dd|col2im|softmax"
+    r"|^(mm|bmm|mv|dot|addmm|addmv|addbmm|baddbmm|sum|mean)$"
+)
+_MOVES = re.compile(r"constant_pad_nd|pixel_(un)?shuffle")
+
+#: Operators that torch builds from several others, each of which would round its own half result.
+ROUNDED_IN_STEPS = ("_pad_circular", "affine_grid_generator_backward", "group_norm")
+
+_HF32_DROPPED_BITS = 13  # as in TF32
+
+
+def host_kernel(operator: Kernel, schema: torch.FunctionSchema) -> Kernel:
+    """What computes an operator on host tensors."""
+    name = schema.name.removeprefix("aten::")
+    if _MOVES.search(name):
+        return _on_dense_operands(operator, schema, widen=False)
+    if name == "native_group_norm_backward" and not schema.overload_name:
+        operator = _with_unit_weight(operator)
+    if not _COMPUTES.search(name):
+        return operator
+    kernel = _on_dense_operands(operator, schema, widen=True)
+    if name in ("convolution", "convolution_backward") and not schema.overload_name:
+        return _with_hf32(kernel, backward=name.endswith("backward"))
+    return kernel
+
+
+def rounded_once(composite: Kernel) -> Kernel:
+    """`composite` between differentiable casts to float32 and back, so that its gradients are rounded once too."""
+
+    def kernel(*args: Any) -> Tensor:
+        half = _shared_half(args)
+        if half is None:
+            return composite(*args)
+        return composite(*(arg.float() if _has_dtype(arg, half) else arg for arg in args)).to(half)
+
+    return kernel
+
+
+def _has_dtype(value: Any, dtype: torch.dtype | None) -> bool:
+    return isinstance(value, Tensor) and value.dtype == dtype
+
+
+def _shared_half(operands: Iterable[Any]) -> torch.dtype | None:
+    """The half dtype of all floating operands. A mixture is left alone, for torch to accept or refuse."""
+    dtypes = {operand.dtype for operand in operands if isinstance(operand, Tensor) and operand.is_floating_point()}
+    return dtypes.pop() if len(dtypes) == 1 and not dtypes.isdisjoint(HALVES) else None
+
+
+def _dense(value: Any, half: torch.dtype | None) -> Any:
+    if not isinstance(value, Tensor):
+        return value
+    if value.dtype == half:
+        value = value.to(torch.float32, memory_format=torch.contiguous_format)
+    value = value.contiguous()
+    # A contiguous tensor keeps any stride on a dimension of size 1, and torch picks channels-last kernels by those.
+    return value.view(-1).view(value.shape) if 1 in value.shape else value
+
+
+def _on_dense_operands(operator: Kernel, schema: torch.FunctionSchema, *, widen: bool) -> Kernel:
+    arguments = schema.arguments
+    # Batch norm updates its running statistics without saying so in its schema.
+    written = [(at, arg.name) for at, arg in enumerate(arguments) if arg.is_write or arg.name.startswith("running_")]
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        half = _shared_half((*args, *kwargs.values())) if widen and kwargs.get("dtype") is None else None
+        dense_args = [_dense(arg, half) for arg in args]
+        dense_kwargs = {name: _dense(arg, half) for name, arg in kwargs.items()}
+        result = operator(*dense_args, **dense_kwargs)
+        for at, name in written:
+            target, value = (args[at], dense_args[at]) if at < len(args) else (kwargs.get(name), dense_kwargs.get(name))
+            if isinstance(target, Tensor) and isinstance(value, Tensor) and target is not value:
+                (target if target.shape == value.shape else target.resize_(value.shape)).copy_(value)
+        if half is None:
+            return result
+        if isinstance(result, Tensor):
+            return _narrow(result, half)
+        return result and tuple(_narrow(part, half) for part in result)
+
+    return kernel
+
+
+def _narrow(value: Any, half: torch.dtype) -> Any:
+    return value.to(half) if _has_dtype(value, torch.float32) else value
+
+
+def _with_unit_weight(backward: Kernel) -> Kernel:
+    """The CPU's group norm cannot give a bias its gradient when there is no weight."""
+
+    def kernel(grad: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, weight: Tensor | None, *rest: Any) -> Any:
+        return backward(grad, x, mean, rstd, mean.new_ones(x.shape[1]) if weight is None else weight, *rest)
+
+    return kernel
+
+
+def _with_hf32(convolution: Kernel, *, backward: bool) -> Kernel:
+    factors = 3 if backward else 2  # the incoming gradient, if any, the input and the weight
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        if not (state.settings.hf32_rounds and state.is_on(CONV_HF32) and args[0].dtype == torch.float32):
+            return convolution(*args, **kwargs)
+        result = convolution(*map(_to_hf32, args[:factors]), *args[factors:], **kwargs)
+        if backward and result[2] is not None:  # the bias's gradient is a plain sum, with no product to shorten
+            return *result[:2], args[0].sum([0, *range(2, args[0].dim())])
+        return result
+
+    return kernel
+
+
+def _to_hf32(tensor: Tensor) -> Tensor:
+    if tensor.dtype != torch.float32:
+        return tensor
+    step = 1 << _HF32_DROPPED_BITS
+    rounded = ((tensor.view(torch.int32) + step // 2) & -step).view(torch.float32)
+    return torch.where(tensor.isfinite(), rounded, tensor)

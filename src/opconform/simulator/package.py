@@ -1,0 +1,73 @@
+"""Assembles the stand-in `torch_npu` in `sys.modules`. No such package exists on disk, to shadow a real one."""
+
+from __future__ import annotations
+
+import sys
+import unittest
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any, NoReturn
+
+import torch
+
+from opconform import __version__
+from opconform.simulator import formats, runtime, vendor
+from opconform.simulator.state import state
+
+NAME = "torch_npu"
+
+
+def publish() -> ModuleType:
+    for name in [name for name in sys.modules if name.partition(".")[0] == NAME]:
+        del sys.modules[name]  # what a failed import of the real package left behind
+
+    casts = {"npu_format_cast": formats.npu_format_cast, "npu_format_cast_": formats.npu_format_cast_}
+    root = _add(
+        NAME,
+        __version__=f"{__version__}+simulated",
+        __getattr__=_missing_operator,
+        Format=formats.Format,
+        get_npu_format=formats.get_npu_format,
+        **casts,
+        **vendor.OPERATORS,
+    )
+    for name, method in {**casts, "npu_transpose": vendor.npu_transpose}.items():
+        setattr(torch.Tensor, name, method)
+
+    _add(f"{NAME}._C", _npu_getOption=_get_option, _npu_setOption=runtime.set_option)
+    _add(f"{NAME}.npu", **_contents(runtime))
+    _add(f"{NAME}.npu.utils", get_cann_version=_no_cann_version, _is_gte_cann_version=lambda *_, **__: True)
+    _add(f"{NAME}.utils", get_cann_version=_no_cann_version)
+    return root
+
+
+def _contents(module: ModuleType) -> dict[str, Any]:
+    return {name: value for name, value in vars(module).items() if not name.startswith("__")}
+
+
+def _add(name: str, /, **contents: Any) -> ModuleType:
+    module = sys.modules[name] = ModuleType(name)
+    vars(module).update(contents, __spec__=ModuleSpec(name, None, is_package=True), __path__=[])
+    parent, _, child = name.rpartition(".")
+    if parent:
+        setattr(sys.modules[parent], child, module)
+    return module
+
+
+def _get_option(name: str) -> bytes | None:
+    return state.options[name].encode() if name in state.options else None
+
+
+def _no_cann_version(module: str = "CANN") -> str:
+    return ""
+
+
+def _missing_operator(name: str) -> Callable[..., NoReturn]:
+    if not name.startswith(("npu_", "_npu_")):
+        raise AttributeError(f"the simulated torch_npu has no attribute {name!r}")
+
+    def skip(*args: Any, **kwargs: Any) -> NoReturn:
+        raise unittest.SkipTest(f"torch_npu.{name} is a vendor operator that the simulator does not have")
+
+    return skip
