@@ -77,9 +77,9 @@ def add_device(name: str, module: ModuleType) -> None:
     _torch.autograd._engine_run_backward = run_backward
 
 
-def storage_over(host: UntypedStorage, device: torch.device) -> UntypedStorage:
-    """A storage on `device` that points at the memory of `host`, and does not own it."""
-    return _torch._C._construct_storage_from_data_pointer(host.data_ptr(), device, host.nbytes())
+def storage_over(memory: UntypedStorage, device: torch.device) -> UntypedStorage:
+    """A storage on `device` that points at `memory`, and does not own it."""
+    return _torch._C._construct_storage_from_data_pointer(memory.data_ptr(), device, memory.nbytes())
 
 
 def blank_tensor(dtype: torch.dtype) -> Tensor:

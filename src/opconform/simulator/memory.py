@@ -25,7 +25,10 @@ def device_storage(host: UntypedStorage, rank: int = 1) -> UntypedStorage:
 
 
 def host_storage(storage: Any) -> UntypedStorage:
-    return storage.host
+    try:
+        return storage.host
+    except AttributeError:  # torch made it itself around a pointer of ours, as it does when it unpickles
+        return internals.storage_over(storage, CPU)
 
 
 def to_host(tensor: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ import torch
 from opconform import __version__
 from opconform.simulator import formats, runtime, vendor
 from opconform.simulator.state import state
+from opconform.simulator.testing import common_utils, decorator, testcase
 
 NAME = "torch_npu"
 
@@ -39,6 +40,11 @@ def publish() -> ModuleType:
     _add(f"{NAME}.npu", **_contents(runtime))
     _add(f"{NAME}.npu.utils", get_cann_version=_no_cann_version, _is_gte_cann_version=lambda *_, **__: True)
     _add(f"{NAME}.utils", get_cann_version=_no_cann_version)
+    _add(f"{NAME}.testing")
+    _add(f"{NAME}.testing.testcase", **_contents(testcase))
+    _add(f"{NAME}.testing.common_utils", **_contents(common_utils))
+    _add(f"{NAME}.testing.decorator", **_contents(decorator))
+    _add(f"{NAME}.testing.common_distributed", skipIfUnsupportMultiNPU=common_utils.skipIfUnsupportMultiNPU)
     return root
 
 

@@ -1,0 +1,1 @@
+"""What the stand-in publishes as `torch_npu.testing`."""
