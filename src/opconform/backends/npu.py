@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import stat
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -18,22 +19,29 @@ from opconform.backends.base import Backend, Description, Fallback, Script, Unsu
 from opconform.cases.vocabulary import NPU_FORMATS
 from opconform.errors import BackendUnavailable, describe_error
 from opconform.numerics.allowances import TF32, Allowances
+from opconform.ops.invoke import invoke
 
 if TYPE_CHECKING:
     from opconform.cases.model import Call
+
+NOTHING_ALLOWED = Allowances()
 
 _REFUSE_FALLBACK = "TORCH_NPU_FALLBACK_CPU_DISABLE"
 _RECORDED_VARIABLES = (_REFUSE_FALLBACK, "ASCEND_RT_VISIBLE_DEVICES", "ASCEND_LAUNCH_BLOCKING")
 _FALLBACK_WARNING = re.compile(r"operator '([^']+)'.*fall back to (?:run on the )?CPU")
 _FALLBACK_ERROR = re.compile(r"operator '([^']+)'.*CPU fallback is disabled", re.DOTALL)
 _FORMAT_NAMES = {code: name for name, code in NPU_FORMATS.items()}
+_NPU_CONVOLUTION_SOURCE = (
+    "(lambda x, w, b, stride, padding, dilation, groups: torch_npu.npu_convolution(x, w, b, "
+    "*([v] * (w.dim() - 2) if isinstance(v, int) else v for v in (stride, padding, dilation)), groups))"
+)
 
 
 class NpuBackend(Backend):
     # A format belongs to a whole storage, so a tensor that is cast must own all of its own.
     guards_contiguous = False
 
-    def __init__(self, index: int = 0, allow: Allowances = Allowances()) -> None:
+    def __init__(self, index: int = 0, allow: Allowances = NOTHING_ALLOWED) -> None:
         # An error names every case that falls back; the warning names only the first, and can be silenced.
         os.environ.setdefault(_REFUSE_FALLBACK, "1")
         os.environ["TORCH_NPU_WARNING_DISABLE"] = "0"
@@ -115,12 +123,15 @@ class NpuBackend(Backend):
         return tensor, _FORMAT_NAMES.get(code, f"format {code}")
 
     def run(self, call: Call, arguments: dict[str, Any]) -> Any:
-        from opconform.ops.invoke import invoke
-
         with _refusal_as_fallback():
-            if _is_vendor_operator(call):
-                return invoke(getattr(self._torch_npu, call.op), call.op, arguments)
+            if call.op == "npu_convolution":
+                return invoke(self._npu_convolution, call.op, arguments)
             return super().run(call, arguments)
+
+    def _npu_convolution(self, x: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) -> Tensor:
+        """torch_npu wants a list for each of stride, padding and dilation, where a case may give one number."""
+        lists = [[value] * (weight.dim() - 2) if isinstance(value, int) else value for value in geometry[:-1]]
+        return self._torch_npu.npu_convolution(x, weight, bias, *lists, geometry[-1])
 
     def synchronize(self) -> None:
         self._npu.synchronize()
@@ -132,12 +143,8 @@ class NpuBackend(Backend):
             "torch.npu.config.allow_internal_format = True",
             f"torch.npu.conv.allow_hf32 = torch.npu.matmul.allow_hf32 = {self._allows_hf32(call)}",
         )
-        function = f"torch_npu.{call.op}" if _is_vendor_operator(call) else None
+        function = _NPU_CONVOLUTION_SOURCE if call.op == "npu_convolution" else None
         return Script("\n".join(setup), function, "torch_npu.npu_format_cast({tensor}, {code})")
-
-
-def _is_vendor_operator(call: Call) -> bool:
-    return call.op == "npu_convolution"
 
 
 def _import_torch_npu() -> Any:
@@ -163,29 +170,45 @@ def _refusal_as_fallback() -> Iterator[None]:
 
 
 class _StderrTap:
-    """Hears what C++ writes to descriptor 2, and then passes it on."""
+    """Hears what C++ writes to descriptor 2, without keeping it from where it was going."""
 
     def __init__(self) -> None:
-        self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (kept open, so that a case costs no new file)
         self.heard = ""
 
     @contextmanager
     def listening(self) -> Iterator[None]:
         self.heard = ""
-        stderr = os.dup(2)
-        os.dup2(self._file.fileno(), 2)
+        # A log that can be read back is left in place, so that it still gets the last words of a crash.
+        with nullcontext() if _stderr_is_readable_file() else _stderr_through_file():
+            start = os.fstat(2).st_size
+            try:
+                yield
+            finally:
+                self.heard = _read_stderr(start).decode(errors="replace")
+
+
+def _stderr_is_readable_file() -> bool:
+    try:
+        os.pread(2, 1, 0)
+    except OSError:
+        return False
+    return stat.S_ISREG(os.fstat(2).st_mode)
+
+
+def _read_stderr(start: int) -> bytes:
+    return os.pread(2, max(os.fstat(2).st_size - start, 0), start)
+
+
+@contextmanager
+def _stderr_through_file() -> Iterator[None]:
+    with tempfile.TemporaryFile() as file, open(os.dup(2), "wb") as original:
+        os.dup2(file.fileno(), 2)
         try:
             yield
         finally:
-            os.dup2(stderr, 2)
-            with open(stderr, "wb") as original:
-                if self._file.tell():
-                    self._file.seek(0)
-                    written = self._file.read()
-                    self._file.seek(0)
-                    self._file.truncate()
-                    self.heard = written.decode(errors="replace")
-                    original.write(written)
+            written = _read_stderr(0)
+            os.dup2(original.fileno(), 2)
+            original.write(written)
 
 
 class _OperatorWatch(TorchDispatchMode):

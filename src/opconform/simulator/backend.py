@@ -6,18 +6,20 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from opconform.backends.base import Description, Script
-from opconform.backends.npu import NpuBackend
+from opconform.backends.npu import NOTHING_ALLOWED, NpuBackend
 from opconform.numerics.allowances import Allowances
 from opconform.simulator import Settings, install
 
 if TYPE_CHECKING:
     from opconform.cases.model import Call
 
+#: HF32 really rounds here, so that a driver that left it on would fail its cases.
+HARNESS_SETTINGS = Settings(hf32_rounds=True)
+
 
 class SimBackend(NpuBackend):
-    # HF32 really rounds here, so that a driver that left it on would fail its cases.
     def __init__(
-        self, index: int = 0, allow: Allowances = Allowances(), settings: Settings = Settings(hf32_rounds=True)
+        self, index: int = 0, allow: Allowances = NOTHING_ALLOWED, settings: Settings = HARNESS_SETTINGS
     ) -> None:
         self._settings = settings
         install(settings)

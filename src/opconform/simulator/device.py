@@ -17,6 +17,7 @@ from opconform.simulator.memory import DEVICE_TYPE, device_storage, host_storage
 from opconform.simulator.state import state
 
 _KEY = "PrivateUse1"
+_LEFT_IN_PARTS = ("aten::_pack_padded_sequence",)  # takes and gives CPU tensors beside the device's
 _DESERIALIZER_PRIORITY = 19  # ahead of torch's own for this device, which allocates through a missing allocator
 
 _libraries: list[Library] = []  # a library's kernels last only as long as it does
@@ -36,7 +37,7 @@ def _register_kernels() -> None:
     everything.fallback(dispatch.run, _KEY)
     everything.fallback(fallthrough_kernel, f"Autocast{_KEY}")
     for schema in internals.explicit_composites():
-        if not dispatch.is_view(schema):
+        if not dispatch.is_view(schema) and schema.name not in _LEFT_IN_PARTS:
             name, overload = schema.name.removeprefix("aten::"), schema.overload_name
             aten.impl(f"{name}.{overload}" if overload else name, _whole(name, overload), _KEY)
     for key in (_KEY, f"Autograd{_KEY}"):
@@ -73,7 +74,7 @@ def _patch_storages() -> None:
     def storage_to_cpu(self: UntypedStorage) -> UntypedStorage:
         return clone(host_storage(self)) if self.device.type == DEVICE_TYPE else cpu(self)
 
-    def restore(storage: UntypedStorage, location: str) -> UntypedStorage | None:
+    def restore(storage: Any, location: str) -> UntypedStorage | None:
         return device_storage(storage) if location.partition(":")[0] == DEVICE_TYPE else None
 
     storages.clone, storages.cpu = clone_storage, storage_to_cpu

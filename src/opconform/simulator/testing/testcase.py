@@ -68,7 +68,7 @@ class TestCase(unittest.TestCase):
         if failure := tally.failure():
             self._fail(failure, message)
 
-    def assertEqual(  # type: ignore[override]
+    def assertEqual(
         self,
         x: Any,
         y: Any,
@@ -104,9 +104,7 @@ class TestCase(unittest.TestCase):
     ) -> None:
         self.assertEqual(x, y, 10**-places if places else delta, msg, allow_inf)
 
-    def assertNotEqual(  # type: ignore[override]
-        self, x: Any, y: Any, prec: float | str | None = None, message: str | None = ""
-    ) -> None:
+    def assertNotEqual(self, x: Any, y: Any, prec: float | str | None = None, message: str | None = "") -> None:
         if isinstance(prec, str):
             prec, message = None, prec
         if not (isinstance(x, Tensor) and isinstance(y, Tensor)):
@@ -153,7 +151,7 @@ def _number(value: Any) -> Any:
 def _on_cpu(value: Any) -> Tensor:
     if isinstance(value, Tensor):
         return value.detach().cpu()
-    return torch.from_numpy(np.require(value, requirements="CW"))
+    return torch.from_numpy(np.require(value, requirements=("C", "W")))
 
 
 def _distance(x: Tensor, y: Tensor, allow_inf: bool) -> float:
