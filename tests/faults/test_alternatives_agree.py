@@ -8,6 +8,7 @@ import torch
 
 from opconform.faults.alternatives import common
 from opconform.faults.library import alternatives, correct_kernel
+from opconform.specs import get_spec
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -78,6 +79,8 @@ def resize_arguments(rng, op):
             if op == "interpolate":
                 args["antialias"] = rank == 2 and rng.random() < 0.6
                 args["recompute_scale_factor"] = "size" not in args and rng.random() < 0.3
+                if args["antialias"] and (get_spec(op).output_shape({"size": None, **args})[-1] == 1):
+                    args["antialias"] = False  # torch is wrong there; see test_antialiases_into_a_single_column
     return args
 
 
@@ -216,6 +219,13 @@ def test_ties_go_another_way_than_in_torch(name, shares):
     x = torch.tensor([[2.0, 1, 2, 0]], requires_grad=True)
     VARIANTS[name].kernels()["max_pool1d"](x, 4).sum().backward()
     assert x.grad.tolist() == [shares]
+
+
+def test_antialiases_into_a_single_column():
+    """torch's CPU kernel repeats its first row here, so the expected values are written out."""
+    ramp = torch.arange(4.0).reshape(1, 1, 4, 1)
+    got = VARIANTS["resize-matrices"].kernels()["interpolate"](ramp, (8, 1), mode="bilinear", antialias=True)
+    assert got.flatten().tolist() == [0, 0.25, 0.75, 1.25, 1.75, 2.25, 2.75, 3]
 
 
 def test_a_sum_in_order_rounds_after_every_term():

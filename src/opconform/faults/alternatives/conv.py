@@ -75,7 +75,7 @@ def insert_zeros(x: Tensor, steps: Shape) -> Tensor:
     sizes = [*x.shape[:3], *((size - 1) * step + 1 for size, step in zip(x.shape[3:], steps))]
     affordable(math.prod(sizes))
     spread = x.new_zeros(sizes)
-    spread[(..., *(slice(None, None, step) for step in steps))] = x
+    spread[tuple(slice(None, None, step) for step in (1, 1, 1, *steps))] = x
     return spread
 
 
