@@ -184,3 +184,16 @@ def test_another_device_in_the_slot_is_named():
 def test_a_torch_without_the_entry_points_is_named(monkeypatch):
     monkeypatch.delattr(torch._C, "_acc", raising=False)
     assert f"torch {torch.__version__} has no" in why_unavailable()
+
+
+@in_child
+def test_conveniences_that_need_an_allocator_or_float64():
+    install()
+    from torch.npu.amp import autocast
+
+    assert torch.UntypedStorage(4, device="npu").device.type == "npu"
+    assert torch.UntypedStorage(4).device.type == "cpu"
+    with autocast():
+        x = torch.npu.HalfTensor([1.5]) + torch.ones(1).half().pin_memory().npu(non_blocking=True)
+    assert repr(x) == "tensor([2.5000], device='npu:0', dtype=torch.float16)"
+    assert not stderr_so_far()

@@ -27,6 +27,9 @@ def register(module: ModuleType) -> None:
     internals.add_device(DEVICE_TYPE, module)
     _register_kernels()
     _patch_storages()
+    internals.print_through_cpu(DEVICE_TYPE)
+    # torch would ask the device for pinned memory. Every transfer is synchronous, so any memory will do.
+    Tensor.pin_memory = lambda self, device=None: self.clone()  # type: ignore[method-assign]
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=state.after_fork)
 
@@ -60,9 +63,14 @@ def _can_share_data(tensor: Tensor, other: Tensor) -> bool:
 
 
 def _patch_storages() -> None:
-    """Keep copying, saving and loading away from the device's allocator, since it has none."""
+    """Keep making, copying, saving and loading away from the device's allocator, since it has none."""
     storages: Any = UntypedStorage
-    clone, cpu = storages.clone, storages.cpu
+    new, clone, cpu = storages.__new__, storages.clone, storages.cpu
+
+    def new_storage(cls: type, *args: Any, **kwargs: Any) -> UntypedStorage:
+        if kwargs.get("device") is None or torch.device(kwargs["device"]).type != DEVICE_TYPE:
+            return new(cls, *args, **kwargs)
+        return device_storage(new(cls, *args))
 
     def clone_storage(self: Any) -> UntypedStorage:
         if self.device.type != DEVICE_TYPE:
@@ -77,5 +85,5 @@ def _patch_storages() -> None:
     def restore(storage: Any, location: str) -> UntypedStorage | None:
         return device_storage(storage) if location.partition(":")[0] == DEVICE_TYPE else None
 
-    storages.clone, storages.cpu = clone_storage, storage_to_cpu
+    storages.__new__, storages.clone, storages.cpu = staticmethod(new_storage), clone_storage, storage_to_cpu
     torch.serialization.register_package(_DESERIALIZER_PRIORITY, lambda storage: None, restore)

@@ -24,6 +24,7 @@ _REQUIRED = (
     "_C._set_conj",
     "_C._set_neg",
     "_ops.OpOverload.redispatch",
+    "_tensor_str._tensor_str",
     "autograd._engine_run_backward",
     "library.Library.fallback",
 )
@@ -75,6 +76,14 @@ def add_device(name: str, module: ModuleType) -> None:
 
     _torch.utils.backend_registration._setup_privateuseone_for_python_backend(name, module, device_guard=Guard())
     _torch.autograd._engine_run_backward = run_backward
+
+
+def print_through_cpu(device_type: str) -> None:
+    """torch formats values in float64, which the device would warn of."""
+    format_values = _torch._tensor_str._tensor_str
+    _torch._tensor_str._tensor_str = lambda tensor, indent: format_values(
+        tensor.cpu() if tensor.device.type == device_type else tensor, indent
+    )
 
 
 def storage_over(memory: UntypedStorage, device: torch.device) -> UntypedStorage:

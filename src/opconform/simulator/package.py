@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import unittest
 from collections.abc import Callable
+from functools import partial
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, NoReturn
@@ -17,6 +18,10 @@ from opconform.simulator.state import state
 from opconform.simulator.testing import common_utils, decorator, testcase
 
 NAME = "torch_npu"
+
+_TENSOR_TYPES = [
+    f"{kind}Tensor" for kind in ("Float", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool")
+]
 
 
 def publish() -> ModuleType:
@@ -37,7 +42,10 @@ def publish() -> ModuleType:
         setattr(torch.Tensor, name, method)
 
     _add(f"{NAME}._C", _npu_getOption=_get_option, _npu_setOption=runtime.set_option)
-    _add(f"{NAME}.npu", **_contents(runtime))
+    _add(f"{NAME}.npu", **_contents(runtime), **{name: partial(_typed_tensor, name) for name in _TENSOR_TYPES})
+    sys.modules["torch.npu.amp"] = _add(
+        f"{NAME}.npu.amp", autocast=_autocast, GradScaler=partial(torch.GradScaler, "npu")
+    )
     _add(f"{NAME}.npu.utils", get_cann_version=_no_cann_version, _is_gte_cann_version=lambda *_, **__: True)
     _add(f"{NAME}.utils", get_cann_version=_no_cann_version)
     _add(f"{NAME}.testing")
@@ -59,6 +67,14 @@ def _add(name: str, /, **contents: Any) -> ModuleType:
     if parent:
         setattr(sys.modules[parent], child, module)
     return module
+
+
+def _autocast(enabled: bool = True, dtype: torch.dtype = torch.float16, cache_enabled: bool = True) -> torch.autocast:
+    return torch.autocast("npu", dtype, enabled, cache_enabled)
+
+
+def _typed_tensor(name: str, *args: Any) -> torch.Tensor:
+    return getattr(torch, name)(*args).to("npu")
 
 
 def _get_option(name: str) -> bytes | None:
