@@ -6,25 +6,23 @@ import math
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from opconform.faults.broken.tricks import (
     TORCH_ISSUE,
-    accumulated,
     as_dense,
+    backward_summed_in_half,
     backward_with,
     cache_key,
     dense_if,
     every,
     fit,
-    gradient_with,
     has_tail,
     is_channels_last,
     is_expanded,
     is_transposed,
     last_cached,
     output_shape,
-    slabs,
+    read_as_channels_last,
     unwritten_gradient,
     without_tail,
     wrong_gradient,
@@ -42,7 +40,7 @@ from opconform.faults.library import Invocation, fault
 def conv2d_dw_layout_guessed_from_1x1_input(call: Invocation) -> Any:
     """A 1x1 input counts as contiguous, so a channels-last weight's gradient is written in the wrong order."""
     hit = call.input.shape[-2:] == (1, 1) and is_channels_last(call.weight)
-    return wrong_gradient(call, "weight", lambda dw, _: dw.view(dw.movedim(1, -1).shape).movedim(-1, 1), when=hit)
+    return wrong_gradient(call, "weight", lambda dw, _: read_as_channels_last(dw), when=hit)
 
 
 @fault("conv3d", kind="layout", witness="grad(conv3d(f32[2,2,3,3,3], f32[3,2,2,2,2], f32[3]), channels_last)")
@@ -77,7 +75,7 @@ def conv2d_dx_unequal_dilations_swapped(call: Invocation) -> Any:
     return backward_with(call, "input", when=hit, dilation=dilation[::-1])
 
 
-@fault("conv2d", kind="tail", witness="grad(conv2d(f32[1,1,65,65].ints(1,2), f32[1,1,1,1]), contiguous.ints(1,2))")
+@fault("conv2d", kind="tail", witness="grad(conv2d(f32[1,1,63,66].ints(1,2), f32[1,1,1,1]), contiguous.ints(1,2))")
 def conv2d_dw_position_tail_dropped(call: Invocation) -> Any:
     """Over more than 4,096 output positions, the weight gradient loses those after the last block of 64."""
     positions = math.prod(output_shape(call)[-2:])
@@ -136,12 +134,8 @@ def conv3d_dx_unreached_slices_unwritten(call: Invocation) -> Any:
 )
 def conv2d_f16_dx_accumulates_in_half(call: Invocation) -> Any:
     """For kernels one row high, the float16 input gradient is summed over the filters in float16."""
-
-    def in_half(right: Tensor, incoming: Tensor) -> Tensor:
-        return accumulated((gradient_with(call, "input", part) for part in slabs(incoming, -3)), right.dtype)
-
     w = call.weight
-    return wrong_gradient(call, "input", in_half, when=w.dtype == torch.float16 and w.shape[2] == 1 < w.shape[3])
+    return backward_summed_in_half(call, -3, when=w.dtype == torch.float16 and w.shape[2] == 1 < w.shape[3])
 
 
 @fault("conv1d", kind="parameters", witness="grad(conv1d(f32[2,2,8], f32[3,2,3], f32[3]), wrt='bias')")

@@ -11,16 +11,15 @@ from torch import Tensor
 
 from opconform.faults.broken.tricks import (
     TORCH_ISSUE,
-    accumulated,
+    backward_summed_in_half,
     backward_with,
     fit,
     forward_with,
-    gradient_with,
     has_tail,
     is_channels_last,
     output_shape,
     output_with,
-    slabs,
+    read_as_channels_last,
     without_tail,
     wrong_gradient,
     wrong_indices,
@@ -103,14 +102,10 @@ def max_pool1d_dilated_padding_is_zero(call: Invocation) -> Any:
 )
 def max_pool2d_f16_dx_accumulates_in_half(call: Invocation) -> Any:
     """With large windows and stride 1, float16 gradients are summed in float16."""
-
-    def in_half(right: Tensor, incoming: Tensor) -> Tensor:
-        return accumulated((gradient_with(call, "input", part) for part in slabs(incoming, -2)), right.dtype)
-
     hit = (
         call.input.dtype == torch.float16 and call.each("stride", 2) == (1, 1) and min(call.each("kernel_size", 2)) > 3
     )
-    return wrong_gradient(call, "input", in_half, when=hit)
+    return backward_summed_in_half(call, -2, when=hit)
 
 
 @fault("max_pool2d", kind="ties", witness="grad(max_pool2d(f32[1,2,6,6].ints(0,1), 2), contiguous.ints(1,3))")
@@ -181,7 +176,7 @@ def max_pool1d_accepts_wide_padding(call: Invocation) -> Any:
 def adaptive_max_pool2d_channels_last_written_as_contiguous(call: Invocation) -> Any:
     """The output is allocated channels-last and written as if it were contiguous."""
     hit = call.input.dim() == 4 and is_channels_last(call.input)
-    return wrong_output(call, lambda y: y.view(y.movedim(1, -1).shape).movedim(-1, 1), when=hit)
+    return wrong_output(call, read_as_channels_last, when=hit)
 
 
 @fault(

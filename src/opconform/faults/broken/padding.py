@@ -10,14 +10,13 @@ from torch import Tensor
 from opconform.faults.broken.tricks import (
     TORCH_ISSUE,
     TORCH_PULL,
-    accumulated,
+    backward_summed_in_half,
     backward_with,
     dense_if,
     extent,
     forward_with,
-    gradient_with,
     is_channels_last,
-    slabs,
+    read_as_channels_last,
     stale,
     unwritten_gradient,
     unwritten_output,
@@ -38,7 +37,7 @@ from opconform.faults.library import Invocation, fault
 def pad_reflect_channels_last_written_as_contiguous(call: Invocation) -> Any:
     """Reflection allocates a channels-last output and writes it as if it were contiguous."""
     hit = call.mode == "reflect" and call.input.dim() == 4 and is_channels_last(call.input)
-    return wrong_output(call, lambda y: y.view(y.movedim(1, -1).shape).movedim(-1, 1), when=hit)
+    return wrong_output(call, read_as_channels_last, when=hit)
 
 
 @fault("pad", kind="size-16bit", witness="pad(f32[1,1,2,2,33000], (0,0,0,0,1,0))", source=TORCH_ISSUE + "194922")
@@ -110,12 +109,8 @@ def pad_circular_dx_strided_gradient(call: Invocation) -> Any:
 @fault("pad", kind="low-precision", witness="grad(pad(bf16[4,8,3], (40,40), mode='replicate'))")
 def pad_replicate_bf16_dx_accumulates_in_half(call: Invocation) -> Any:
     """In bfloat16, the gradients of a wide replicated border are summed in bfloat16."""
-
-    def in_half(right: Tensor, incoming: Tensor) -> Tensor:
-        return accumulated((gradient_with(call, "input", part) for part in slabs(incoming, -1)), right.dtype)
-
     hit = call.mode == "replicate" and call.input.dtype == torch.bfloat16 and max(call.pad[:2]) > 8
-    return wrong_gradient(call, "input", in_half, when=hit)
+    return backward_summed_in_half(call, -1, when=hit)
 
 
 @fault("pad", kind="special-values", witness="pad(f16[2,8].values(1,3e-5,-2e-6), (1,1))")
@@ -147,9 +142,8 @@ def pad_accepts_reflection_as_wide_as_input(call: Invocation) -> Any:
 )
 def constant_pad_nd_int64_fill_through_double(call: Invocation) -> Any:
     """An int64 fill passes through a double, which rounds it above 2^53."""
-    return forward_with(
-        call, when=call.input.dtype == torch.int64, value=lambda value: min(int(float(value)), 2**63 - 1)
-    )
+    hit = call.input.dtype == torch.int64 and isinstance(call.value, int)
+    return forward_with(call, when=hit, value=lambda value: min(int(float(value)), 2**63 - 1))
 
 
 @fault("constant_pad_nd", kind="degenerate", witness="constant_pad_nd(f32[3,4], ())", source=TORCH_ISSUE + "161066")

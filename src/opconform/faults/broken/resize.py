@@ -19,6 +19,7 @@ from opconform.faults.broken.tricks import (
     is_channels_last,
     output_shape,
     output_with,
+    read_as_channels_last,
     stale,
     unwritten_output,
     without_tail,
@@ -47,7 +48,7 @@ def nearest_channels_last_doubling_written_as_contiguous(call: Invocation) -> An
     """The nearest kernel for exact doubling writes a channels-last output as if it were contiguous."""
     doubled = output_shape(call)[2:] == tuple(2 * size for size in call.input.shape[2:])
     hit = call.mode == "nearest" and doubled and is_channels_last(call.input)
-    return wrong_output(call, lambda y: y.view(y.movedim(1, -1).shape).movedim(-1, 1), when=hit)
+    return wrong_output(call, read_as_channels_last, when=hit)
 
 
 @fault(
@@ -67,7 +68,7 @@ def bilinear_channels_last_single_pixel_gives_zeros(call: Invocation) -> Any:
 @fault(
     "interpolate",
     kind="coordinates",
-    witness="interpolate(f32[1,1,5,7], scale_factor=2.5)",
+    witness="interpolate(f32[1,1,5,7], scale_factor=1.7)",
     source="https://github.com/ml-explore/mlx/issues/2186",
 )
 def nearest_fractional_scale_recomputed(call: Invocation) -> Any:

@@ -7,7 +7,7 @@ of the forward pass has a right backward pass, and the other way round.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -202,6 +202,11 @@ def as_dense(tensor: Tensor) -> Tensor:
     return fit(storage, (tensor.numel(),)).view(tensor.shape)
 
 
+def read_as_channels_last(tensor: Tensor) -> Tensor:
+    """Contiguous storage under channels-last strides."""
+    return tensor.view(tensor.movedim(1, -1).shape).movedim(-1, 1)
+
+
 def dense_if(test: Callable[[Tensor], object]) -> Change:
     return lambda tensor: as_dense(tensor) if test(tensor) else tensor
 
@@ -225,19 +230,17 @@ def truncated(wide: Tensor, dtype: torch.dtype) -> Tensor:
     return (nearest.view(torch.int16) - overshot.to(torch.int16)).view(dtype)
 
 
-def accumulated(parts: Iterable[Tensor], dtype: torch.dtype) -> Tensor:
-    """A running sum that is rounded to `dtype` after each part."""
-    total: Any = 0
-    for part in parts:
-        total = (total + part.double()).to(dtype)
-    return total
+def backward_summed_in_half(call: Invocation, axis: int, *, when: object) -> Any:
+    """The input's gradient is added up over up to 16 stretches of the output's `axis`, and rounded after each."""
 
+    def summed(right: Tensor, incoming: Tensor) -> Tensor:
+        total, step = torch.zeros_like(right), math.ceil(incoming.shape[axis] / 16)
+        for start in range(0, incoming.shape[axis], step):
+            stretch = zeroed(zeroed(incoming, axis, 0, start), axis, start + step)
+            total = (total + gradient_with(call, "input", stretch)).to(right.dtype)
+        return total
 
-def slabs(tensor: Tensor, axis: int, most: int = 16) -> Iterable[Tensor]:
-    """Copies that add up to `tensor`, each zero outside one stretch of `axis`."""
-    step = math.ceil(tensor.shape[axis] / most)
-    for start in range(0, tensor.shape[axis], step):
-        yield zeroed(zeroed(tensor, axis, 0, start), axis, start + step)
+    return wrong_gradient(call, "input", summed, when=when)
 
 
 def every(call: Invocation, period: int) -> bool:
