@@ -30,7 +30,7 @@ from opconform.faults.library import Invocation, fault
 
 def _sizes(call: Invocation) -> Tensor:
     """The image's sizes in the grid's order, width first."""
-    return torch.tensor(call.input.shape[2:][::-1], dtype=torch.float64, device=call.input.device)
+    return torch.tensor(call.input.shape[2:][::-1], device=call.input.device).double()
 
 
 def _pixels(call: Invocation) -> Tensor:
@@ -124,7 +124,7 @@ def grid_sample_f32_wide_channels_read_as_bf16(call: Invocation) -> Any:
 def grid_sample_dgrid_not_zero_beyond_border(call: Invocation) -> Any:
     """In three dimensions, a coordinate that border mode has clamped still gets a gradient."""
     hit = call.input.dim() == 5 and call.padding_mode == "border" and call.align_corners
-    inside = 1 - 1e-12
+    inside = 1 - 1e-6
     return backward_with(call, "grid", when=hit, grid=lambda grid: grid.double().clamp(-inside, inside))
 
 
