@@ -5,15 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from opconform.cases.model import Call
 from opconform.numerics.allowances import Allowances
-
-if TYPE_CHECKING:
-    from opconform.cases.model import Call
+from opconform.ops.invoke import Kernel, invoke, torch_function
 
 
 class Unsupported(NotImplementedError):
@@ -61,6 +60,8 @@ class Backend:
     declared = Allowances()
     #: Whether contiguous inputs may be views of a longer buffer that ends in poison.
     guards_contiguous = True
+    #: How many times over a case's tensors are held in host memory while it runs.
+    host_copies = 1.0
 
     def describe(self) -> Description:
         return Description(str(self.device))
@@ -81,11 +82,13 @@ class Backend:
         """A placed, contiguous tensor in an NPU format such as "nc1hwc0", and the format that it really has."""
         return tensor, "contiguous"
 
+    def kernel(self, call: Call) -> Kernel:
+        """The function to call, with the operator's torch.nn.functional signature."""
+        return torch_function(call.op)
+
     def run(self, call: Call, arguments: dict[str, Any]) -> Any:
         """The operator's result. `arguments` is `call.args` with a placed tensor for each `TensorSpec`."""
-        from opconform.ops.invoke import invoke, torch_function
-
-        return invoke(torch_function(call.op), call.op, arguments)
+        return invoke(self.kernel(call), call.op, arguments)
 
     def synchronize(self) -> None:
         """Wait for the device, so that its errors surface in the case that caused them."""

@@ -67,7 +67,9 @@ def _canonical_fill(fill: Fill, dtype_name: str) -> Fill | None:
         raise CaseError(f"{fill} on {dtype_name} takes whole numbers only")
     for value in args:
         if math.isfinite(value) and not dtype.lowest <= value <= dtype.highest:
-            raise CaseError(f"{value} in {fill} is outside the range of {dtype_name}, {dtype.lowest} to {dtype.highest}")
+            raise CaseError(
+                f"{value} in {fill} is outside the range of {dtype_name}, {dtype.lowest} to {dtype.highest}"
+            )
     if kind == "values":
         if not args:
             raise CaseError("values() needs at least one value")

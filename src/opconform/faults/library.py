@@ -12,8 +12,11 @@ import torch
 from torch import Tensor
 
 from opconform.cases.model import Arguments
+from opconform.cases.vocabulary import NPU_FORMATS
 from opconform.errors import UsageError, suggest
-from opconform.ops.invoke import Kernel, invoke, torch_function
+from opconform.ops.base import Operands
+from opconform.ops.invoke import Kernel
+from opconform.ops.registry import OPS
 from opconform.specs import get_spec, select_operators
 from opconform.specs.base import per_axis
 
@@ -44,14 +47,18 @@ class Invocation:
     def wide(self, **changes: Any) -> Any:
         """The right result in float64, with some arguments changed. Differentiable."""
         args = {name: _widened(value) for name, value in {**self.args, **changes}.items()}
-        if self.op == "group_norm" and args["weight"] is None and args["bias"] is not None:
-            args["weight"] = torch.ones_like(args["bias"])  # torch's backward raises without it
-        return invoke(torch_function(self.op), self.op, args)
+        return OPS[self.op].reference(args)
 
     def correct(self, **changes: Any) -> Any:
         """The right result, rounded once to the input's dtype, with some arguments changed. Differentiable."""
         result, dtype = self.wide(**changes), next(iter(self.args.values())).dtype
         return (result[0].to(dtype), result[1]) if isinstance(result, tuple) else result.to(dtype)
+
+
+def tagged(tensor: Tensor, code: int) -> Tensor:
+    """`tensor`, marked as being in the NPU format with this code."""
+    vars(tensor)["npu_format_name"] = next(name for name, each in NPU_FORMATS.items() if each == code)
+    return tensor
 
 
 def _widened(value: Any) -> Any:
@@ -85,7 +92,9 @@ class Variant:
 
 def _as_kernel(op: str, implementation: Implementation, memory: dict[Any, Any]) -> Kernel:
     def kernel(*positional: Any, **keywords: Any) -> Any:
-        return implementation(Invocation(op, get_spec(op).bind(positional, keywords), memory))
+        args = get_spec(op).bind(positional, keywords)
+        OPS[op].check(Operands(args))  # in float64 every dtype would do
+        return implementation(Invocation(op, args, memory))
 
     return kernel
 

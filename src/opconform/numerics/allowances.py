@@ -35,5 +35,8 @@ class Allowances:
     def for_operator(self, op: str) -> frozenset[str]:
         return frozenset(kind for kind, only in self.entries if only in (None, op))
 
+    def texts(self) -> list[str]:
+        return sorted(kind if op is None else f"{kind}:{op}" for kind, op in self.entries)
+
     def __or__(self, other: Allowances) -> Allowances:
         return Allowances(self.entries | other.entries)

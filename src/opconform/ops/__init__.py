@@ -1,1 +1,1 @@
-
+"""Each operator's reference and error bounds."""

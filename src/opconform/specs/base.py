@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from opconform.cases.canonical import canonical_tensor, is_int, is_number, plain_number
-from opconform.cases.model import Arguments, Shape, TensorSpec, literal
+from opconform.cases.model import Arguments, Call, Shape, TensorSpec, literal
 from opconform.errors import CaseError, suggest
 
 REQUIRED: Any = ...
@@ -74,6 +74,14 @@ class Spec:
 
     def independent_axes(self, args: Arguments) -> int:
         """How many leading axes of the input can be cut, each piece giving the same piece of the output."""
+        return 0
+
+    def pieces(self, call: Call) -> int:
+        """The most blocks that the reference can be cut into."""
+        return math.prod(call.input.shape[: self.independent_axes(call.args)])
+
+    def scratch(self, args: Arguments) -> float:
+        """Extra numbers that the reference holds for each output."""
         return 0
 
 

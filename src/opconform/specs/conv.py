@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from opconform.cases.model import Arguments, Shape
+from opconform.cases.model import Arguments, Call, Shape
 from opconform.specs.base import Param, Spec, axes, collapse, integer, optional, per_axis, tensor, window_count
 
 TENSORS = (Param("input", tensor), Param("weight", tensor))
@@ -52,6 +52,19 @@ class Conv(Spec):
 
     def independent_axes(self, args: Arguments) -> int:
         return len(args["input"].shape) - self.rank(args) - 1
+
+    def cuts_rows(self, args: Arguments) -> bool:
+        """Whether a forward reference can also be cut along the first spatial axis."""
+        return bool(self.independent_axes(args)) and not self.transposed and not isinstance(args["padding"], str)
+
+    def pieces(self, call: Call) -> int:
+        if call.grad is None and call.output_shape and self.cuts_rows(call.args):
+            return call.output_shape[0] * call.output_shape[2] // max(call.args["weight"].shape[2], 1)
+        return 1 if set(call.differentiated) - {"input"} else super().pieces(call)
+
+    def scratch(self, args: Arguments) -> float:
+        weight = args["weight"].shape  # the unfolded input
+        return math.prod(weight[2:]) if self.transposed else math.prod(weight[1:]) * args["groups"] / max(weight[0], 1)
 
 
 class NpuConvolution(Conv):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from opconform.cases.model import Arguments, Shape
+import math
+
+from opconform.cases.model import Arguments, Call, Shape
 from opconform.specs.base import Param, Spec, flag, integers, optional, tensor, text
 
 ALIGN_CORNERS = Param("align_corners", optional(flag), None)
@@ -19,7 +21,9 @@ class GridSpec(Spec):
 class GridSample(GridSpec):
     def __init__(self) -> None:
         modes = (Param("mode", text, "bilinear"), Param("padding_mode", text, "zeros"))
-        super().__init__("grid_sample", "vision", (Param("input", tensor), Param("grid", tensor), *modes, ALIGN_CORNERS))
+        super().__init__(
+            "grid_sample", "vision", (Param("input", tensor), Param("grid", tensor), *modes, ALIGN_CORNERS)
+        )
 
     def output_shape(self, args: Arguments) -> Shape | None:
         shape, grid = tuple(args["input"].shape), tuple(args["grid"].shape)
@@ -27,6 +31,12 @@ class GridSample(GridSpec):
 
     def terms(self, args: Arguments) -> int:
         return 16
+
+    def pieces(self, call: Call) -> int:
+        return math.prod(call.input.shape[: 1 if "grid" in call.differentiated else 2])
+
+    def scratch(self, args: Arguments) -> float:
+        return 3 * (5 if args["mode"] == "bicubic" else 3) ** (len(args["input"].shape) - 2)  # every possible tap
 
 
 class AffineGrid(GridSpec):

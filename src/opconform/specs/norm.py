@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from opconform.cases.model import Arguments, Shape
+from opconform.cases.model import Arguments, Call, Shape
 from opconform.specs.base import Param, Spec, integer, number, optional, tensor
 
 
@@ -18,6 +18,9 @@ class GroupNorm(Spec):
 
     def independent_axes(self, args: Arguments) -> int:
         return 2  # the channels, by whole groups
+
+    def pieces(self, call: Call) -> int:
+        return call.args["num_groups"] * (1 if set(call.differentiated) - {"input"} else call.input.shape[0])
 
 
 SPECS = [GroupNorm()]

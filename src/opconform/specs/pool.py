@@ -61,6 +61,18 @@ class WindowPool(Pool):
     def terms(self, args: Arguments) -> int:
         return math.prod(per_axis(args["kernel_size"], self.rank))
 
+    def has_empty_window(self, args: Arguments) -> bool:
+        """Whether dilation makes some window step over the whole input."""
+        shape = self.output_shape(args) if args.get("dilation", 1) != 1 else None
+        if shape is None:
+            return False
+        each_axis = zip(args["input"].shape[-self.rank :], shape[-self.rank :], self.windows(args))
+        return any(
+            (window * stride - padding) % dilation >= size
+            for size, count, (_, stride, padding, dilation) in each_axis
+            for window in range(min(count, math.ceil(padding / stride)) if dilation > size else 0)
+        )
+
 
 class AdaptivePool(Pool):
     def __init__(self, kind: str, rank: int) -> None:

@@ -7,7 +7,19 @@ from typing import Any
 
 from opconform.cases.canonical import is_number
 from opconform.cases.model import Arguments, Shape
-from opconform.specs.base import Param, Spec, collapse, flag, integer, integers, number, optional, per_axis, tensor, text
+from opconform.specs.base import (
+    Param,
+    Spec,
+    collapse,
+    flag,
+    integer,
+    integers,
+    number,
+    optional,
+    per_axis,
+    tensor,
+    text,
+)
 
 WEIGHTED_MODES = ("linear", "bilinear", "trilinear", "bicubic", "lanczos")
 
@@ -59,7 +71,9 @@ class Resize(Spec):
 
 _MODE = (Param("mode", text, "nearest"), Param("align_corners", optional(flag), None))
 SPECS = [
-    Resize("interpolate", *_MODE, Param("recompute_scale_factor", optional(flag), None), Param("antialias", flag, False)),
+    Resize(
+        "interpolate", *_MODE, Param("recompute_scale_factor", optional(flag), None), Param("antialias", flag, False)
+    ),
     Resize("upsample", *_MODE),
     Resize("upsample_nearest"),
     Resize("upsample_bilinear", mode="bilinear", align_corners=True),

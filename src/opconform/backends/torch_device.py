@@ -1,0 +1,116 @@
+"""Any torch device, running torch's own kernels."""
+
+from __future__ import annotations
+
+import platform
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from importlib.metadata import entry_points
+from typing import Any
+
+import torch
+
+from opconform.backends.base import Backend, Description, Script, Unsupported
+from opconform.cases.model import Call
+from opconform.errors import BackendUnavailable, describe_error
+from opconform.numerics.allowances import TF32, Allowances
+
+#: How torch says that a device lacks a kernel or a dtype, where it does not raise NotImplementedError.
+_NO_KERNEL = re.compile(
+    r"not implemented for '\w+'|not (currently )?(supported|implemented) (on|for) (the )?MPS|doesn't support float64"
+)
+
+
+@cache
+def load_extensions() -> dict[str, str]:
+    """Import the device extensions that `import torch` would, and return why any of them failed.
+
+    Workers turn torch's own autoload off, so that a broken extension costs only its own device.
+    """
+    failures = {}
+    for entry in entry_points(group="torch.backends"):
+        try:
+            entry.load()()
+        except Exception as error:
+            failures[entry.name] = describe_error(error, 300)
+    return failures
+
+
+def device_count(kind: str) -> int:
+    module = getattr(torch, kind, None)
+    return module.device_count() if module is not None and module.is_available() else 0
+
+
+class TorchDevice(Backend):
+    def __init__(self, name: str | torch.device = "cpu") -> None:
+        self.device = torch.device(name)
+        self._module: Any = None if self.device.type == "cpu" else getattr(torch, self.device.type, None)
+        if self.device.type == "cpu":
+            self.device = torch.device("cpu")
+            return
+        if self.device.type == "meta":
+            raise BackendUnavailable("meta tensors hold no values to check")
+        if self._module is not None and (count := device_count(self.device.type)) <= (self.device.index or 0):
+            raise BackendUnavailable(f"torch {torch.__version__} finds {count or 'no'} {self.device.type} device(s)")
+        try:
+            if self.device.index is not None and hasattr(self._module, "set_device"):
+                self._module.set_device(self.device.index)
+            torch.ones(1).to(self.device).cpu()
+        except Exception as error:
+            raise BackendUnavailable(f"torch cannot use {name}: {describe_error(error, 300)}") from None
+
+    def describe(self) -> Description:
+        if self.device.type == "cpu":
+            switches = {"cpu_capability": torch.backends.cpu.get_cpu_capability()}
+            return Description(f"cpu ({platform.machine()})", switches=switches)
+        with suppress(Exception):  # not every device has a name
+            return Description(f"{self._module.get_device_name(self.device)} ({self.device})")
+        return Description(str(self.device))
+
+    @contextmanager
+    def running(self, call: Call) -> Iterator[None]:
+        try:
+            yield
+        except (RuntimeError, TypeError) as error:
+            if _NO_KERNEL.search(describe_error(error)):
+                raise Unsupported(str(error)) from error
+            raise
+
+    def synchronize(self) -> None:
+        if hasattr(self._module, "synchronize"):
+            self._module.synchronize()
+
+
+class Cuda(TorchDevice):
+    """cuDNN uses TF32 by default, which the bounds do not allow for."""
+
+    def __init__(self, name: str | torch.device, allow: Allowances) -> None:
+        super().__init__(name)
+        self._allow = allow
+
+    def _switches(self, op: str) -> dict[str, bool]:
+        allowed = self._allow.for_operator(op)
+        return {"cudnn.allow_tf32": TF32 in allowed, "cuda.matmul.allow_tf32": TF32 in allowed}
+
+    @contextmanager
+    def running(self, call: Call) -> Iterator[None]:
+        before = torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32
+        torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32 = self._switches(call.op).values()
+        try:
+            with super().running(call):
+                yield
+        finally:
+            torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32 = before
+
+    def describe(self) -> Description:
+        versions = {"cuda": torch.version.cuda, "hip": torch.version.hip, "cudnn": torch.backends.cudnn.version()}
+        switches: dict[str, Any] = {**self._switches(""), "cudnn.benchmark": torch.backends.cudnn.benchmark}
+        if only := sorted(op for kind, op in self._allow.entries if kind == TF32 and op):
+            switches["allow_tf32_for"] = only
+        known = {name: str(version) for name, version in versions.items() if version}
+        return Description(super().describe().device, known, switches)
+
+    def script(self, call: Call) -> Script:
+        return Script("\n".join(f"torch.backends.{name} = {on}" for name, on in self._switches(call.op).items()))

@@ -1,0 +1,24 @@
+"""`opconform backends`."""
+
+from __future__ import annotations
+
+
+def backends() -> None:
+    """Say what can run here, and why the others cannot."""
+    from opconform.backends.names import known_backends
+    from opconform.cli.session import resolve_backends
+    from opconform.engine.child import Child
+    from opconform.engine.settings import Settings
+    from opconform.errors import BackendUnavailable
+    from opconform.reports.text import printable
+
+    settings = Settings()
+    print(f"{'auto':<13}means {resolve_backends('auto', settings)[0][0]} here")
+    for name in known_backends():
+        try:
+            with Child(name, settings) as child:
+                status = f"available: {child.wait_until_ready().device}"
+        except BackendUnavailable as error:
+            status = str(error).removeprefix(f"backend {name} ").removeprefix("is ")
+        print(printable(f"{name:<12} {status}"), flush=True)
+    print(f"{'FILE.py':<13}your own kernels: functions named after operators")

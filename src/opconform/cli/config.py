@@ -1,0 +1,139 @@
+"""A command's options: those given, else the project's defaults, else ours."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from opconform.backends.names import kernels_path
+from opconform.engine.settings import CHECKS, Settings
+from opconform.errors import UsageError, suggest
+from opconform.language.toml import read_toml
+from opconform.numerics.allowances import Allowances
+from opconform.results.folder import DEFAULT_FOLDER
+from opconform.suites.targets import DEFAULT_SUITE, SUITES, Selection
+
+_DEFAULTS = Settings()
+
+
+@dataclass(frozen=True)
+class Config:
+    targets: list[str] = field(default_factory=lambda: [DEFAULT_SUITE])
+    backend: str = "auto"
+    out: Path = DEFAULT_FOLDER
+    op: list[str] = field(default_factory=list)
+    dtype: list[str] = field(default_factory=list)
+    check: str = _DEFAULTS.check
+    prec: float = _DEFAULTS.prec
+    prec16: float = _DEFAULTS.prec16
+    allow: list[str] = field(default_factory=list)
+    seed: int = _DEFAULTS.seed
+    repeat: int = _DEFAULTS.repeat
+    jobs: int | None = None
+    timeout: float = _DEFAULTS.timeout
+    expect: Path | None = None
+    operators: list[Path] = field(default_factory=list)
+    shrink: bool = True
+    shrink_time: str = "60s"
+
+    def settings(self) -> Settings:
+        """Also imports the files that register operators, which case lines and filters may name."""
+        if self.check not in CHECKS:
+            raise UsageError(f"unknown check {self.check!r}; {suggest(self.check, CHECKS)}")
+        for name in ("prec", "prec16", "repeat", "jobs", "timeout"):
+            if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
+                raise UsageError(f"{name} must be above 0, not {value}")
+        parse_duration(self.shrink_time)
+        files = _import_operators(self.operators, self.backend)
+        allow = Allowances.parse(self.allow)
+        return Settings(self.seed, self.check, allow, self.prec, self.prec16, self.repeat, self.timeout, files)
+
+    def selection(self) -> Selection:
+        return Selection.parse(self.op, self.dtype)
+
+
+#: For each key of a configuration file: the types that it takes, and whether it takes a list of them.
+_KEYS: dict[str, tuple[tuple[type, ...], bool]] = {
+    **dict.fromkeys(("targets", "op", "dtype", "allow", "operators"), ((str,), True)),
+    **dict.fromkeys(("backend", "out", "check", "expect"), ((str,), False)),
+    **dict.fromkeys(("prec", "prec16", "timeout"), ((float, int), False)),
+    **dict.fromkeys(("seed", "repeat", "jobs"), ((int,), False)),
+    "shrink": ((bool,), False),
+    "shrink-time": ((str, int, float), False),
+}
+
+
+def configure(**given: Any) -> Config:
+    chosen = {name: value for name, value in given.items() if value is not None and value != []}
+    return replace(Config(), **{**_project_defaults(), **chosen})
+
+
+def _project_defaults() -> dict[str, Any]:
+    """From the nearest `opconform.toml`, or `pyproject.toml` with a [tool.opconform], at or above this folder."""
+    for folder in (Path.cwd(), *Path.cwd().parents):
+        own, shared = (Path(os.path.relpath(folder / name)) for name in ("opconform.toml", "pyproject.toml"))
+        if own.is_file():
+            table = read_toml(own)
+            return _checked(_tool_table(table) if set(table) == {"tool"} else table, own)
+        if shared.is_file() and b"opconform" in shared.read_bytes().replace(b"\0", b""):
+            if (table := _tool_table(read_toml(shared))) is not None:
+                return _checked(table, shared)
+        if (folder / ".git").exists():
+            break
+    return {}
+
+
+def _tool_table(document: dict[str, Any]) -> Any:
+    tools = document.get("tool")
+    return tools.get("opconform") if isinstance(tools, dict) else None
+
+
+def _checked(table: Any, path: Path) -> dict[str, Any]:
+    if not isinstance(table, dict):
+        raise UsageError(f"{path}: [tool.opconform] must be a table of options")
+    values = {}
+    for spelled, value in table.items():
+        key = spelled.replace("_", "-")
+        if key not in _KEYS:
+            raise UsageError(f"{path}: unknown key {spelled!r}; {suggest(key, _KEYS)}")
+        types, is_list = _KEYS[key]
+        items = value if is_list and isinstance(value, list) else [value]
+        if not all(type(item) in types for item in items):
+            raise UsageError(f"{path}: {spelled} takes {'a list of ' * is_list}{types[0].__name__}, not {value!r}")
+        items = [_located(key, item, path.parent) for item in items]
+        values[key.replace("-", "_")] = items if is_list else items[0]
+    return values
+
+
+def _located(key: str, value: Any, folder: Path) -> Any:
+    """A path in the file is relative to the file."""
+    if key in ("out", "expect", "operators"):
+        return folder / value
+    is_case_file = key == "targets" and value not in SUITES and "(" not in value
+    if is_case_file or (key == "backend" and kernels_path(value)):
+        return str(folder / value)
+    return str(value) if key == "shrink-time" else value
+
+
+def _import_operators(files: list[Path], backend: str) -> tuple[str, ...]:
+    if not files:
+        return ()
+    from opconform.backends.functions import import_file
+
+    for file in files:
+        import_file(file)
+    return tuple(map(str, files))
+
+
+def parse_duration(text: str) -> float:
+    """Seconds, from such as `90`, `90s`, `10m` or `1h30m`."""
+    units = {"": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
+    part = r"(\d+(?:\.\d+)?)\s*(sec|min|[smh]?)\s*"
+    lower = text.strip().lower()
+    if len(lower) > 20 or not re.fullmatch(f"(?:{part})+", lower):
+        raise UsageError(f"{text!r} is not a length of time; write it like 90s, 10m or 1h")
+    return sum(float(amount) * units[unit] for amount, unit in re.findall(part, lower))

@@ -1,0 +1,196 @@
+"""One run from start to end: backend, results folder, cases, findings, reports."""
+
+from __future__ import annotations
+
+import shlex
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Protocol
+
+from opconform.backends.names import kernels_path, split_backends
+from opconform.backends.sources import fingerprint
+from opconform.cli.config import Config
+from opconform.cli.main import INTERRUPTED
+from opconform.cli.progress import Meter
+from opconform.engine.child import run_errand, warm_up
+from opconform.engine.messages import Errand, Ready, Task
+from opconform.engine.plan import Plan
+from opconform.engine.pool import Pool
+from opconform.engine.settings import Settings
+from opconform.errors import UsageError
+from opconform.reports.terminal import make_console, print_header, print_report
+from opconform.reports.text import printable
+from opconform.reports.write import write_reports
+from opconform.results.findings import Finding
+from opconform.results.folder import ResultsFolder
+from opconform.results.model import Result
+from opconform.results.run_info import RunInfo
+from opconform.results.summary import Summary
+from opconform.suites.targets import GENERATED, SUITES, load_target
+
+
+class Runner(Protocol):
+    """Local workers, or a cluster."""
+
+    def start(self) -> list[Ready]: ...
+    def run(self, tasks: Iterable[Task]) -> Iterator[Result]: ...
+    def close(self) -> None: ...
+
+
+def warn(message: str) -> None:
+    print(f"warning: {printable(message)}", file=sys.stderr)
+
+
+def make_plan(config: Config, *, refuse_oversized: bool) -> Plan:
+    plan, selection = Plan(), config.selection()
+    for target in config.targets:
+        plan.add(load_target(target, selection), refuse_oversized=refuse_oversized and target not in SUITES)
+    return plan
+
+
+def resolve_backends(text: str, settings: Settings) -> tuple[list[str], list[str]]:
+    """Each device that `--backend` means, and notes for the user."""
+    names, notes = [], []
+    for name in split_backends(text):
+        if name == "auto" or name.endswith(":all"):
+            found, notes = run_errand(None, settings, Errand("opconform.engine.errands:resolve_backend", (name,)))
+            names += found
+        else:
+            names.append(name)
+    return list(dict.fromkeys(names)), notes
+
+
+class Session:
+    def __init__(self, config: Config, scheduler: str | None = None) -> None:
+        self.config, self.scheduler = config, scheduler
+        self.began = time.monotonic()
+        self.folder = ResultsFolder(config.out, warn)
+        self.folder.check_writable()
+        if scheduler is None:  # so that torch loads while the cases are read
+            warm_up(backward=any(target in (*GENERATED, "fuzz") for target in config.targets))
+        self.settings = config.settings()
+        self.console = make_console()
+        self.backends: list[str] = []
+
+    def run_plan(self, plan: Plan, *, shard: tuple[int, int] | None, resume: bool) -> int:
+        """Returns the exit status."""
+        if not len(plan):
+            filters = " that --op and --dtype select" if self.config.op or self.config.dtype else ""
+            raise UsageError(f"nothing to check: {', '.join(self.config.targets)} has no case{filters}")
+        if shard:
+            plan.keep_shard(*shard)
+        with closing(self._runner()) as runner:
+            info = self._describe(runner.start(), plan.fingerprint)
+            info.planned, info.shard = len(plan), list(shard) if shard else None
+            with self.folder.locked():
+                summary = self._resume(info, plan) if resume and self.folder.has_run() else self._begin(info)
+                return self._run(runner, plan.tasks(), info, summary, lambda: (summary.total, info.planned))
+
+    def run_stream(self, tasks: Iterable[Task], seconds: float) -> int:
+        """Runs cases from an endless source for some time."""
+        with closing(self._runner()) as runner:
+            info = self._describe(runner.start(), "")
+            with self.folder.locked():
+                summary, start = self._begin(info), time.monotonic()
+
+                def timed() -> Iterator[Task]:
+                    for task in tasks:
+                        if time.monotonic() - start >= seconds:
+                            return
+                        info.planned += 1
+                        yield task
+
+                return self._run(runner, timed(), info, summary, lambda: (time.monotonic() - start, seconds))
+
+    def _runner(self) -> Runner:
+        self.backends, notes = resolve_backends(self.config.backend, self.settings)
+        for note in notes:
+            warn(note)
+        return Pool(self.backends, self.settings, self.config.jobs)
+
+    def _describe(self, devices: list[Ready], cases: str) -> RunInfo:
+        first, settings = devices[0], self.settings
+        files = [*filter(None, map(kernels_path, self.backends)), *settings.operator_paths()]
+        fingerprints = {"cases": cases, "kernels": " ".join(map(fingerprint, files))}
+        return RunInfo(
+            backend=",".join(self.backends),
+            device=", ".join(dict.fromkeys(each.device for each in devices)),
+            simulated=any(each.simulated for each in devices),
+            versions=first.versions,
+            switches=first.switches,
+            seed=settings.seed,
+            check=settings.check,
+            allow=sorted({*settings.allow.texts(), *first.declared}),
+            command=shlex.join([Path(sys.argv[0]).stem.replace("__main__", "opconform"), *sys.argv[1:]]),
+            rerun_options=settings.options(),
+            targets=self.config.targets,
+            fingerprints={name: digest for name, digest in fingerprints.items() if digest},
+            started=datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        )
+
+    def _begin(self, info: RunInfo) -> Summary:
+        self.folder.start(info)
+        return Summary()
+
+    def _resume(self, info: RunInfo, plan: Plan) -> Summary:
+        earlier = self.folder.info()
+        if changes := earlier.differences(info) + ["shard"] * (earlier.shard != info.shard):
+            raise UsageError(
+                f"cannot resume {self.folder.path}: its run had another {', '.join(changes)}. "
+                "Restore that, or drop --resume to start over"
+            )
+        self.folder.repair()
+        self.folder.clear_derived()
+        self.folder.write_info(info)
+        plan.drop(result.case for result in self.folder.results())
+        info.started, self.began = earlier.started, self.began - earlier.seconds
+        summary = Summary(self.folder.results())
+        self.console.print(f"Resuming: {summary.total:,} cases are done, and {len(plan):,} are left.")
+        return summary
+
+    def _run(
+        self,
+        runner: Runner,
+        tasks: Iterable[Task],
+        info: RunInfo,
+        summary: Summary,
+        progress: Callable[[], tuple[float, float]],
+    ) -> int:
+        print_header(self.console, info)
+        findings: list[Finding] = []
+        interrupted, stopped = False, None
+        try:
+            with self.folder.journal() as append, Meter("checking", progress()[1]) as meter:
+                for result in runner.run(tasks):
+                    append(result)
+                    summary.add(result)
+                    if meter.is_due():
+                        meter.show(progress()[0], f"{summary.total:,} cases, {summary.failures:,} failed")
+            info.complete = True
+        except KeyboardInterrupt:
+            interrupted = True
+            summary = Summary(self.folder.results())  # it may have come between the journal and the count
+        except UsageError as error:
+            stopped = error
+        finally:
+            runner.close()
+        try:
+            self._save(info, summary, findings)
+        except UsageError as error:
+            raise stopped or error from None
+        if stopped:
+            raise stopped
+        print_report(self.console, info, summary, findings, self.folder.path)
+        if interrupted:
+            self.console.print("Interrupted. The results so far are saved; add --resume to go on.")
+        return INTERRUPTED if interrupted else summary.verdict(info)[0]
+
+    def _save(self, info: RunInfo, summary: Summary, findings: list[Finding]) -> None:
+        info.counts, info.seconds = summary.count_table(), round(time.monotonic() - self.began, 2)
+        self.folder.write_info(info)
+        self.folder.write_findings(findings)
+        write_reports(self.folder, info, summary)

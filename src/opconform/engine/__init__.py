@@ -1,0 +1,1 @@
+"""Runs cases: one in this process, or many in workers."""

@@ -1,0 +1,211 @@
+"""A supervisor's handle on one worker process."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import secrets
+import select
+import signal
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from multiprocessing import forkserver, resource_tracker
+from typing import Any
+
+import psutil
+
+from opconform.backends import clock
+from opconform.engine import worker
+from opconform.engine.messages import Errand, Ready, Refusal
+from opconform.engine.settings import Settings
+from opconform.errors import BackendUnavailable
+
+#: Beyond the kernel's timeout: for importing torch and starting a device.
+START_SECONDS = 60
+#: Beyond the kernel's timeout: for making inputs and the reference, for a case that is not large.
+HARNESS_SECONDS = 300
+LOG_LIMIT = 2**20
+LAST_WORDS = 600
+TICK = 0.05
+
+# Apple's frameworks do not survive a fork.
+_CONTEXT: Any = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
+
+
+def warm_up(*, backward: bool = False) -> None:
+    """Start importing torch for the workers, in the background. `backward` adds what autograd will need."""
+    if _CONTEXT.get_start_method() != "forkserver":
+        return
+    _CONTEXT.set_forkserver_preload(["opconform.engine.preload", "opconform.engine.worker"])
+    resource_tracker.ensure_running()
+    # A safe path keeps a `torch` folder in the working directory from being taken for the package.
+    wanted = {"PYTHONSAFEPATH": "1", "OPCONFORM_PRELOAD_BACKWARD": "1" * backward}
+    added = {name: value for name, value in wanted.items() if name not in os.environ}
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])  # Ctrl-C is the supervisor's to handle
+    os.environ.update(added)
+    try:
+        forkserver.ensure_running()
+    finally:
+        for name in added:
+            del os.environ[name]
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+class Lost(Exception):
+    """The worker died or hung. The message says how."""
+
+    def __init__(self, message: str, *, hung: bool, in_reference: bool) -> None:
+        super().__init__(message)
+        self.hung = hung
+        #: No kernel had yet run in the case.
+        self.in_reference = in_reference
+
+
+class Child:
+    def __init__(self, backend: str | None, settings: Settings) -> None:
+        self.backend, self.settings = backend, settings
+        self.name = secrets.token_hex(3)
+        self.ready: Ready | None = None
+        self._log, self._log_path = tempfile.mkstemp(prefix="opconform-", suffix=".log")
+        self._cells = _CONTEXT.RawArray("d", 2)
+        self.connection, theirs = _CONTEXT.Pipe()
+        arguments = (theirs, self._cells, self._log_path, backend, settings)
+        self._process = _CONTEXT.Process(target=worker.main, args=arguments)
+        try:
+            warm_up()
+            self._process.start()
+        except BaseException:
+            os.unlink(self._log_path)
+            raise
+        theirs.close()
+        self._poll = select.poll()
+        self._poll.register(self.connection, select.POLLIN)
+        self._heard = time.monotonic()
+
+    def send(self, message: Any) -> None:
+        self._heard = time.monotonic()
+        with suppress(OSError):  # its death shows on the next read
+            self.connection.send(message)
+
+    def has_message(self) -> bool:
+        return bool(self._poll.poll(0))  # a tenth of the cost of Connection.poll
+
+    def receive(self) -> Any:
+        """The next message, of which `connection` must have one. The first is taken care of here, and gives None."""
+        try:
+            message = self.connection.recv()
+        except Exception:  # the end of the pipe, or a kernel wrote into it
+            raise self._lost(None) from None
+        self._heard = time.monotonic()
+        if self.ready is not None:
+            return message
+        if isinstance(message, Refusal):
+            raise BackendUnavailable(f"{self._label()} is unavailable: {message.reason}")
+        self.ready = message
+        return None
+
+    def watch(self, scale: float = 1.0) -> None:
+        """Raise `Lost` if the busy worker has died or hung. `scale` stretches the time limits, for a large case."""
+        if os.fstat(self._log).st_size > LOG_LIMIT:
+            os.ftruncate(self._log, 0)
+        now, started, timeout = time.monotonic(), self._cells[clock.STARTED], self.settings.timeout * scale
+        patience = timeout + (START_SECONDS if self.ready is None else HARNESS_SECONDS * scale)
+        # A process that the kernel forked may keep the pipe open after the worker's death.
+        dead = not self._process.is_alive()
+        late = (
+            timeout
+            if started and now - started > timeout
+            else patience
+            if now - max(self._heard, started) > patience
+            else 0
+        )
+        if (dead or late) and not self.connection.poll():
+            raise self._lost(None if dead else late)
+
+    def wait_until_ready(self) -> Ready:
+        while self.ready is None:
+            self.receive() if self.connection.poll(TICK) else self.watch()
+        return self.ready
+
+    def ask(self, message: Errand | list[tuple[bytes, bool]], scale: float = 1.0) -> Any:
+        """Send one request and wait for its answer."""
+        self.wait_until_ready()
+        self.send(message)
+        while not self.connection.poll(TICK):
+            self.watch(scale)
+        return self.receive()
+
+    def _label(self) -> str:
+        return f"backend {self.backend}" if self.backend else "torch"
+
+    def _lost(self, hung_for: float | None) -> Exception:
+        if hung_for is not None:
+            how = f"no answer after {hung_for:g} s"
+        else:
+            self._process.join(2)
+            how = _describe_exit(self._process.exitcode)
+        size = os.fstat(self._log).st_size
+        output = os.pread(self._log, 8 * LAST_WORDS, max(size - 8 * LAST_WORDS, 0)).decode(errors="replace")
+        if words := _last_words(output):
+            how += f"; its last output:\n{words}"
+        if self.ready is None:
+            return BackendUnavailable(f"{self._label()} failed to start: {how}")
+        return Lost(how, hung=hung_for is not None, in_reference=not self._cells[clock.TOUCHED])
+
+    def close(self) -> None:
+        """Kills the worker and whatever it started."""
+        if self.connection.closed:
+            return
+        with suppress(OSError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.kill()
+        self._process.join(5)
+        self.connection.close()
+        os.close(self._log)
+        with suppress(OSError):
+            os.unlink(self._log_path)
+
+    def __enter__(self) -> Child:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _describe_exit(code: int | None) -> str:
+    if code is None:
+        return "the worker stopped answering"
+    if code >= 0:
+        return f"the process exited with status {code}"
+    name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
+    return f"the process was killed by {name}" + (", perhaps for lack of memory" if name == "SIGKILL" else "")
+
+
+def _last_words(output: str) -> str:
+    """What was printed last, and of a fatal error's stack only the innermost frame."""
+    printed, fatal, stack = output.partition("Fatal Python error")
+    frames = [line.strip() for line in stack.splitlines() if line.startswith("  File")]
+    return "\n".join(filter(None, [printed.strip()[-LAST_WORDS:], *frames[: bool(fatal)]]))
+
+
+def run_errand(backend: str | None, settings: Settings, errand: Errand) -> Any:
+    """In a process of its own. Raises `BackendUnavailable` if the errand fails."""
+    with Child(backend, settings) as child:
+        try:
+            answer = child.ask(errand)
+        except Lost as lost:
+            raise BackendUnavailable(str(lost)) from None
+    if isinstance(answer, Refusal):
+        raise BackendUnavailable(answer.reason)
+    return answer
+
+
+def shut_down() -> None:
+    """For the end of a program: stop the fork server, which would linger while it unloads torch."""
+    for process in psutil.Process().children():
+        with suppress(psutil.Error):
+            if any("from multiprocessing." in word for word in process.cmdline()):
+                for each in (*process.children(recursive=True), process):
+                    each.kill()

@@ -1,0 +1,261 @@
+"""Judges a backend's results for one call against the reference, whole or block by block."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from opconform.engine.settings import Settings
+from opconform.engine.verdict import Stop, Verdict, wrong
+from opconform.errors import describe_error
+from opconform.numerics.allowances import HALF_ACCUMULATE, HALF_COMPUTE, TF32
+from opconform.numerics.compare import Comparison, Mismatch, compare
+from opconform.numerics.precision import HALVES, precision_for
+from opconform.numerics.rtol import RtolTally
+from opconform.ops.base import INDICES, OUTPUT, Expectations, Op, Operands
+from opconform.ops.blocks import Block, Index
+from opconform.results.model import Status, Symptom, Worst
+from opconform.tensors.threads import map_blocks
+
+Results = dict[str, Tensor]
+
+#: TF32 disturbs most elements. An error in fewer than this share of them is something else.
+WIDESPREAD = 0.2
+_EXPLANATIONS = {
+    TF32: "TF32 or HF32 arithmetic",
+    HALF_ACCUMULATE: "intermediate values kept in half precision",
+    HALF_COMPUTE: "float32 computed in float16",
+}
+
+
+def result_label(name: str) -> str:
+    return name if name in (OUTPUT, INDICES) else f"gradient of {name}"
+
+
+def expect(op: Op, operands: Operands) -> Expectations:
+    """Raises `Stop` if the CPU rejects the call."""
+    try:
+        return op.expect(operands)
+    except Exception as error:
+        raise Stop(refusal(error)) from None
+
+
+def refusal(error: Exception) -> Verdict:
+    text = describe_error(error, 500)
+    if isinstance(error, MemoryError) or "allocate memory" in text:
+        return Verdict(Status.SKIPPED, f"the reference ran out of memory: {text}")
+    advice = "correct the case, or wrap it in rejects(...) if the backend must raise too"
+    return Verdict(Status.INVALID, f"the CPU rejects this call ({text}); {advice}")
+
+
+@dataclass
+class _Part:
+    """The outcome for one result in one block."""
+
+    name: str
+    closeness: float = 0.0
+    undecided: str | None = None
+    wrong: int = 0
+    excess: float = 0.0
+    worst: Worst | None = None
+    mismatch: Mismatch | None = None
+    explained_by: str | None = None
+
+
+class Judge:
+    """Call `prepare` before the kernel runs, to learn whether the CPU accepts the call; then `verdict` for each run."""
+
+    def __init__(self, op: Op, operands: Operands, settings: Settings, *, in_blocks: bool = False) -> None:
+        self.op, self.operands, self.settings, self.in_blocks = op, operands, settings, in_blocks
+        self.allowed = settings.allow.for_operator(op.spec.name)
+        if not op.uses_matmul:
+            self.allowed -= {TF32}
+        self._whole = _Piece(self, operands)
+
+    def prepare(self) -> None:
+        if not self.in_blocks:
+            _ = self._whole.expectations
+
+    @cached_property
+    def output_shape(self) -> tuple[int, ...]:
+        shape = self.op.spec.output_shape(self.operands.args) if self.in_blocks else None
+        return tuple(self._whole.expectations[OUTPUT].exact.shape) if shape is None else shape
+
+    def verdict(self, results: Results) -> Verdict:
+        """`results` holds the output, any indices, and any gradients by their tensors' names, all on the CPU."""
+        for name, got in results.items():
+            if failure := self.check_form(name, got):
+                return failure
+        if self.settings.check == "rtol":
+            return self._by_rtol(results)
+        if not self.in_blocks:
+            parts = [self._whole.judge(name, got, ()) for name, got in results.items()]
+        else:
+            judged = map_blocks(lambda block: self._judge_block(block, results), self._blocks())
+            parts = [part for some in judged for part in some]
+        return _summary(parts, results)
+
+    def check_form(self, name: str, got: Tensor) -> Verdict | None:
+        """Dtype, then shape."""
+        source = self.operands.tensors.get(name, self.operands.input)
+        dtype = torch.int64 if name == INDICES else source.dtype
+        shape = self.output_shape if name in (OUTPUT, INDICES) else tuple(source.shape)
+        if got.dtype != dtype:
+            return wrong(Symptom.DTYPE, f"{result_label(name)}: dtype {got.dtype}, expected {dtype}", name)
+        if tuple(got.shape) != shape:
+            return wrong(Symptom.SHAPE, f"{result_label(name)}: shape {list(got.shape)}, expected {list(shape)}", name)
+        return None
+
+    def _blocks(self) -> Iterable[Block]:
+        if not self.in_blocks or 0 in self.output_shape or self.op.spec.output_shape(self.operands.args) is None:
+            return [Block()]
+        return self.op.blocks(self.operands, self.output_shape)
+
+    def _piece(self, block: Block, results: Results) -> tuple[_Piece, dict[str, Index]]:
+        """The block as a call, and where each result that it decides lies."""
+        whole = self.operands
+        places = {
+            name: block.output if name in (OUTPUT, INDICES) else block.inputs.get(name, ())
+            for name in results
+            if block.judged is None or name in block.judged
+        }
+        if not self.in_blocks:
+            return self._whole, places
+        args = {**whole.args, **{name: each[block.inputs.get(name, ())] for name, each in whole.tensors.items()}}
+        wrt = tuple(name for name in whole.wrt if name in places)
+        gradient = whole.gradient[block.output] if wrt and whole.gradient is not None else None
+        piece = replace(whole, args=block.adjust(args) if block.adjust else args, gradient=gradient, wrt=wrt)
+        return _Piece(self, piece), places
+
+    def _judge_block(self, block: Block, results: Results) -> list[_Part]:
+        piece, places = self._piece(block, results)
+        parts = [piece.judge(name, results[name][index], index) for name, index in places.items()]
+        return [replace(part, mismatch=None) for part in parts]  # its tensors would add up to the whole
+
+    def _by_rtol(self, results: Results) -> Verdict:
+        tallies = {name: RtolTally(self.settings.prec, self.settings.prec16) for name in results}
+        worst: dict[str, tuple[float, Worst]] = {}
+        outliers, undecided = dict.fromkeys(results, 0), None
+        for block in self._blocks():
+            piece, places = self._piece(block, results)
+            for name, index in places.items():
+                got, expected = results[name][index], piece.expectations[name]
+                target = expected.exact if got.is_floating_point() or got.dtype == expected.exact.dtype else None
+                target = (expected.exact.round().clamp(0, 255) if target is None else target).to(got.dtype)
+                tallies[name].add(target, got)
+                undecided = undecided or expected.undecided
+                prec = self.settings.prec16 if got.dtype in HALVES else self.settings.prec
+                off = ~torch.isclose(got, target, rtol=prec, atol=prec, equal_nan=True)
+                if off.any():
+                    bound = prec * target.double().abs().clamp(min=1)
+                    outliers[name] += int(off.sum())
+                    found = _worst(Mismatch(got, target, bound, off), index)
+                    worst[name] = max(worst.get(name, found), found, key=lambda each: each[0])
+        for name, tally in tallies.items():
+            if failure := tally.failure():
+                if undecided:
+                    return Verdict(Status.UNDECIDED, undecided)
+                verdict = wrong(Symptom.VALUES, f"{result_label(name)}: {failure}", name)
+                element = worst[name][1] if name in worst else None
+                return replace(verdict, worst=element, wrong=outliers[name], elements=results[name].numel())
+        return Verdict()
+
+
+class _Piece:
+    """A call, or a block of one, with its expectations."""
+
+    def __init__(self, judge: Judge, operands: Operands) -> None:
+        self.op, self.allowed, self.operands = judge.op, judge.allowed, operands
+        self.dtype = operands.input.dtype
+        self._expectations: Expectations | None = None
+
+    @property
+    def expectations(self) -> Expectations:
+        # Not a cached_property: before Python 3.12 its lock would let one block run at a time.
+        if self._expectations is None:
+            self._expectations = expect(self.op, self.operands)
+        return self._expectations
+
+    @cached_property
+    def _half_expectations(self) -> Expectations | None:
+        """As if the call were made in float16. None if its values do not fit."""
+        whole = self.operands
+        args = {name: each.half() if each.is_floating_point() else each for name, each in whole.tensors.items()}
+        gradient = None if whole.gradient is None else whole.gradient.half()
+        try:
+            return self.op.expect(Operands({**whole.args, **args}, gradient, whole.wrt))
+        except RuntimeError:
+            return None
+
+    def judge(self, name: str, got: Tensor, index: Index) -> _Part:
+        comparison = self._compare(name, got, self.allowed)
+        mismatch = comparison.mismatch
+        if mismatch is None:
+            return _Part(name, comparison.closeness, comparison.undecided)
+        excess, worst = _worst(mismatch, index)
+        return _Part(name, 0, None, int(mismatch.wrong.sum()), excess, worst, mismatch, self._explain(name, mismatch))
+
+    def _compare(self, name: str, got: Tensor, allowed: frozenset[str]) -> Comparison:
+        precision = precision_for(self.dtype, allowed)
+        comparison = compare(got, self.expectations[name], precision, spread=self.operands.spread)
+        if comparison.mismatch and HALF_COMPUTE in allowed and self.dtype == torch.float32 and self._half_expectations:
+            precision = precision_for(torch.float16, frozenset({HALF_ACCUMULATE}))
+            rounding = torch.float16 if got.is_floating_point() else None
+            in_half = compare(got, self._half_expectations[name], precision, rounding=rounding)
+            return comparison if in_half.mismatch else in_half
+        return comparison
+
+    def _explain(self, name: str, mismatch: Mismatch) -> str | None:
+        """The undeclared lower precision under which the result would pass, if it bears that precision's marks."""
+        got, kinds = mismatch.got, []
+        if self.dtype in HALVES:
+            kinds.append(HALF_ACCUMULATE)
+        elif self.dtype == got.dtype == torch.float32:
+            if torch.equal(got.nan_to_num(0, 0, 0), got.half().float().nan_to_num(0, 0, 0)):
+                kinds.append(HALF_COMPUTE)
+            if self.op.uses_matmul and _is_widespread(mismatch):
+                kinds.append(TF32)
+        for kind in kinds:
+            comparison = self._compare(name, got, self.allowed | {kind})
+            if comparison.mismatch is None and comparison.undecided is None:
+                return kind
+        return None
+
+
+def _is_widespread(mismatch: Mismatch) -> bool:
+    error = (mismatch.got - mismatch.expected).abs()
+    return int((error > error.max() / 64).sum()) >= WIDESPREAD * int(mismatch.expected.count_nonzero())
+
+
+def _worst(mismatch: Mismatch, index: Index) -> tuple[float, Worst]:
+    excess = mismatch.excess()
+    at = tuple(map(int, np.unravel_index(int(excess.argmax()), excess.shape)))
+    corner = [part.start or 0 for part in index] + [0] * len(at)
+    numbers = (each[at].item() for each in (mismatch.got, mismatch.expected, mismatch.bound))
+    return excess[at].item(), Worst(tuple(a + b for a, b in zip(at, corner)), *numbers)
+
+
+def _summary(parts: list[_Part], results: Results) -> Verdict:
+    failed = [part for part in parts if part.wrong]
+    if not failed:
+        undecided = next((part.undecided for part in parts if part.undecided), None)
+        if undecided:
+            return Verdict(Status.UNDECIDED, undecided)
+        return Verdict(closeness=max(part.closeness for part in parts))
+    # A plain error outranks an imprecise one, and the forward result its gradients.
+    name = min(failed, key=lambda part: (part.explained_by is not None, list(results).index(part.name))).name
+    failed = [part for part in failed if part.name == name]
+    worst = max(failed, key=lambda part: (part.explained_by is None, part.excess))
+    count, elements = sum(part.wrong for part in failed), results[name].numel()
+    statistic = worst.mismatch and worst.mismatch.statistic
+    reason = f"{result_label(name)}: {statistic or f'{count} of {elements} elements are wrong'}"
+    if kind := worst.explained_by:
+        reason += f"; explained by {_EXPLANATIONS[kind]} (--allow {kind})"
+    status = Status.IMPRECISE if kind else Status.WRONG
+    symptom = Symptom.STATISTICS if statistic else Symptom.VALUES
+    return Verdict(status, reason, symptom, name, worst.worst, count, elements, mismatch=worst.mismatch)

@@ -1,0 +1,77 @@
+"""The cases of a run, in order and without repeats. They wait on disk, so memory does not grow with their number."""
+
+from __future__ import annotations
+
+import hashlib
+import heapq
+import sqlite3
+from collections.abc import Iterable, Iterator
+
+from opconform.cases.model import Case
+from opconform.engine.machine import total_memory
+from opconform.engine.messages import Task
+from opconform.errors import CaseError, UsageError
+from opconform.specs.cost import format_bytes
+
+_COLUMNS = ", ".join(Task._fields)
+
+
+class Plan:
+    def __init__(self) -> None:
+        self._db = sqlite3.connect("")  # a temporary file
+        self._db.execute(f"CREATE TABLE cases (id TEXT UNIQUE, {_COLUMNS})")
+        self._digest = hashlib.sha256()
+
+    def add(self, cases: Iterable[tuple[Case, str]], *, refuse_oversized: bool = False) -> None:
+        """`refuse_oversized` makes it an error for a case's tensors alone to exceed this machine's memory."""
+        memory = total_memory()
+
+        def rows() -> Iterator[tuple[object, ...]]:
+            for case, origin in cases:
+                task, name = Task.of(case, origin), case.id
+                if refuse_oversized and task.tensor_bytes > memory:
+                    raise CaseError(
+                        f"{origin}: the case is too large: its inputs and outputs take {format_bytes(task.tensor_bytes)}"
+                        f", and this machine has {format_bytes(memory)} of memory; shrink it, or add --skip-oversized"
+                    )
+                self._digest.update(name.encode(errors="replace") + b"\n")
+                yield name, *task
+
+        try:
+            self._db.executemany(f"INSERT OR IGNORE INTO cases VALUES (?{', ?' * len(Task._fields)})", rows())
+        except sqlite3.OperationalError as error:
+            raise UsageError(f"cannot keep the list of cases in the temporary folder: {error}") from None
+
+    @property
+    def fingerprint(self) -> str:
+        """Of all the cases that were added, whatever was dropped since."""
+        return self._digest.hexdigest()[:16]
+
+    def __len__(self) -> int:
+        return self._db.execute("SELECT count(*) FROM cases").fetchone()[0]
+
+    def keep_shard(self, number: int, count: int) -> None:
+        """Deals the cases out, the costliest first, each to the shard with the least work so far."""
+        loads = [(0, shard) for shard in range(1, count + 1)]
+        self._db.execute("CREATE TABLE others (row)")
+
+        def others() -> Iterator[tuple[int]]:
+            for row, work in self._db.execute("SELECT rowid, work FROM cases ORDER BY work DESC, rowid"):
+                load, shard = loads[0]
+                heapq.heapreplace(loads, (load + work, shard))
+                if shard != number:
+                    yield (row,)
+
+        self._db.executemany("INSERT INTO others VALUES (?)", others())
+        self._db.execute("DELETE FROM cases WHERE rowid IN (SELECT row FROM others)")
+
+    def drop(self, ids: Iterable[str]) -> None:
+        self._db.executemany("DELETE FROM cases WHERE id = ?", ((each,) for each in ids))
+
+    def ids(self) -> Iterator[str]:
+        return (row[0] for row in self._db.execute("SELECT id FROM cases ORDER BY rowid"))
+
+    def tasks(self) -> Iterator[Task]:
+        """Large cases come last, when no small ones compete with them for the cores."""
+        for large in (False, True):
+            yield from map(Task._make, self._db.execute(f"SELECT {_COLUMNS} FROM cases WHERE large = ?", (large,)))

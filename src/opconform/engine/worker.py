@@ -1,0 +1,160 @@
+"""The main function of a worker process. It imports torch only once it runs there."""
+
+from __future__ import annotations
+
+import faulthandler
+import multiprocessing
+import os
+import pickle
+import pkgutil
+import platform
+import signal
+import sys
+import threading
+import traceback
+import warnings
+from collections.abc import MutableSequence
+from contextlib import suppress
+from importlib import import_module
+from multiprocessing.connection import Connection
+from typing import TYPE_CHECKING, Any
+
+from opconform.backends import clock
+from opconform.cases.model import Case
+from opconform.engine.machine import core_count
+from opconform.engine.messages import Errand, Ready, Refusal
+from opconform.engine.settings import Settings
+from opconform.errors import UsageError, describe_error
+from opconform.results.model import Result, Status
+
+if TYPE_CHECKING:
+    from opconform.backends.base import Backend
+
+
+def main(
+    connection: Connection, cells: MutableSequence[float], log: str, backend: str | None, settings: Settings
+) -> None:
+    """With no `backend`, it only runs errands."""
+    code = 1
+    try:
+        _isolate(log)
+        clock.cells = cells
+        _Worker(connection, settings).serve(backend)
+    except SystemExit as error:
+        code = error.code if isinstance(error.code, int) else int(error.code is not None)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        with suppress(Exception):
+            sys.stdout.flush()
+            sys.stderr.flush()
+        os._exit(code)  # a kernel's threads and exit handlers could keep the process alive
+
+
+def _isolate(log: str) -> None:
+    """Own output, own process group, and no life after the supervisor's."""
+    output = os.open(log, os.O_RDWR | os.O_APPEND)
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.setsid()
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+    faulthandler.enable(2, all_threads=False)
+    warnings.simplefilter("ignore")
+    os.environ.pop("PYTHONSAFEPATH", None)
+
+    def follow_supervisor() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            with suppress(OSError):
+                os.unlink(log)
+            os.killpg(0, signal.SIGKILL)
+
+    threading.Thread(target=follow_supervisor, daemon=True).start()
+
+
+class _Worker:
+    def __init__(self, connection: Connection, settings: Settings) -> None:
+        self.connection, self.settings = connection, settings
+        self.backend: Backend
+        #: For each operator, a case that passed. If it no longer does, the process is spoilt.
+        self.canaries: dict[str, Case] = {}
+
+    def serve(self, name: str | None) -> None:
+        try:
+            self.connection.send(self._start(name))
+        except Exception as error:
+            self.connection.send(Refusal(str(error) if isinstance(error, UsageError) else describe_error(error)))
+            return
+        while True:
+            message = self.connection.recv()
+            if isinstance(message, Errand):
+                self.connection.send(self._errand(message))
+                continue
+            for payload, large in message:
+                clock.cells[clock.TOUCHED] = 0
+                result, spent = self._check(pickle.loads(payload), large)
+                self.connection.send_bytes(pickle.dumps((result, spent), pickle.HIGHEST_PROTOCOL))
+                if spent:
+                    return
+
+    def _start(self, name: str | None) -> Ready:
+        import_module("opconform.engine.preload")
+        import numpy
+        import torch
+
+        from opconform.backends.functions import import_file
+        from opconform.backends.registry import open_backend
+
+        torch.set_num_threads(1)
+        if name is None:
+            return Ready()
+        for path in self.settings.operator_paths():
+            import_file(path)
+        self.backend = backend = open_backend(name, self.settings.allow)
+        about = backend.describe()
+        versions = {"python": platform.python_version(), "torch": torch.__version__, "numpy": numpy.__version__}
+        # As plain text: the supervisor must not import torch to read them.
+        versions = {key: "".join(str(value)) for key, value in {**versions, **about.versions}.items()}
+        return Ready(
+            about.device, about.simulated, versions, about.switches, backend.declared.texts(), backend.host_copies
+        )
+
+    def _errand(self, errand: Errand) -> Any:
+        try:
+            return pkgutil.resolve_name(errand.function)(getattr(self, "backend", None), self.settings, *errand.args)
+        except Exception as error:
+            return Refusal(str(error) if isinstance(error, UsageError) else describe_error(error))
+
+    def _check(self, case: Case, large: bool) -> tuple[Result, bool]:
+        """The result, and whether this process should check no more."""
+        import torch
+
+        from opconform.engine.check import CaseCheck
+
+        # By the case alone, never by --jobs: torch's CPU kernels round differently on more threads.
+        threads = core_count() if large else 1
+        if torch.get_num_threads() != threads:
+            torch.set_num_threads(threads)
+        check = CaseCheck(case, self.backend, self.settings)
+        try:
+            result = check.run()
+        except Exception as error:
+            traceback.print_exc()
+            return Result.of(case, Status.ERROR, f"the result could not be judged: {describe_error(error)}"), True
+        if result.status is Status.PASS and not large and not case.last.rejects:
+            self.canaries[case.last.op] = case
+        raised = result.status is Status.ERROR or (result.status is Status.PASS and case.last.rejects)
+        return result, check.spent or (raised and not self._is_sound(case, result))
+
+    def _is_sound(self, case: Case, result: Result) -> bool:
+        """Device errors are sticky, and would be blamed on the cases that follow."""
+        from opconform.engine.check import check_case
+
+        try:
+            self.backend.synchronize()
+        except Exception:
+            return False
+        if case.last.op not in self.canaries:
+            return result.status is Status.PASS
+        return check_case(self.canaries[case.last.op], self.backend, self.settings).status is Status.PASS

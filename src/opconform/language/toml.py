@@ -1,0 +1,25 @@
+"""Reads TOML, however an editor saved it."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from typing import Any
+
+from opconform.errors import UsageError
+from opconform.language.source import decode
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        text = "\n".join(decode(path.read_bytes())).removeprefix("\ufeff").replace("\xa0", " ").rstrip("\x1a")
+        return tomllib.loads(text)
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid TOML: {error}") from None

@@ -1,0 +1,160 @@
+"""Compares one result tensor with its expectation."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from opconform.numerics.expected import Expected
+from opconform.numerics.precision import HALVES, Bound, Precision
+
+#: A result this far inside the quick bound is reported with that ratio, which overstates its closeness.
+QUICK_CLOSENESS = 0.5
+#: Fewer elements say nothing about an error's mean or spread.
+STATISTICS_MINIMUM = 32
+_EXPONENT_BITS = np.int64(0x7FF0 << 48)
+
+
+@dataclass
+class Mismatch:
+    """Where a result is wrong. The four tensors have the result's shape."""
+
+    got: Tensor
+    expected: Tensor
+    bound: Tensor
+    wrong: Tensor
+    #: Set where each element is within its bound, but all of them together are not.
+    statistic: str | None = None
+
+    def excess(self) -> Tensor:
+        """Error over bound. NaN and infinity rank first; with no bound, the largest error does."""
+        error = (self.got.double() - self.expected.double()).abs()
+        ratio = torch.where(self.bound > 0, error / self.bound, 1e30 * (1 + error))
+        return torch.where(self.wrong, ratio.nan_to_num(math.inf, math.inf), 0)
+
+
+@dataclass
+class Comparison:
+    #: The largest error beyond output rounding, as a share of its bound.
+    closeness: float = 0.0
+    mismatch: Mismatch | None = None
+    undecided: str | None = None
+
+
+def compare(
+    got: Tensor, expected: Expected, precision: Precision, *, spread: bool = False, rounding: torch.dtype | None = None
+) -> Comparison:
+    """Passes where `round(exact - error) <= got <= round(exact + error)`, rounding to `got`'s dtype or `rounding`.
+
+    `spread` says that the inputs were independent, so that the error's mean and spread can be tested too.
+    """
+    if got.numel() == 0:
+        return Comparison()
+    rounding = rounding or got.dtype
+    if expected.error is None:
+        comparison = _equal(got, expected.exact, rounding)
+    else:
+        with np.errstate(all="ignore"):
+            comparison = _within(got, expected, precision, spread, rounding)
+    if comparison.mismatch is None:
+        return comparison
+    if expected.undecided is not None:
+        return Comparison(undecided=expected.undecided)
+    if expected.otherwise is not None:
+        return compare(got, expected.otherwise(got, precision), precision, rounding=rounding)
+    return comparison
+
+
+def same_values(first: Tensor, second: Tensor) -> Tensor:
+    """Elementwise equality under which NaN is itself."""
+    return (first == second) | (first.isnan() & second.isnan())
+
+
+def _rounded(values: Tensor, dtype: torch.dtype) -> Tensor:
+    if values.is_floating_point() and not dtype.is_floating_point:
+        return values.round().clamp(torch.iinfo(dtype).min, torch.iinfo(dtype).max).to(dtype)
+    return values.to(dtype)
+
+
+def _equal(got: Tensor, exact: Tensor, rounding: torch.dtype) -> Comparison:
+    target = _rounded(exact, rounding).to(got.dtype)
+    if torch.equal(got, target) or (right := same_values(got, target)).all():
+        return Comparison()
+    return Comparison(mismatch=Mismatch(got, target, torch.zeros((), dtype=torch.float64).expand(got.shape), ~right))
+
+
+def _array(bound: Bound) -> np.ndarray | float:
+    return bound.numpy() if isinstance(bound, Tensor) else bound
+
+
+def _within(got: Tensor, expected: Expected, precision: Precision, spread: bool, rounding: torch.dtype) -> Comparison:
+    assert expected.error is not None
+    # NumPy from here on: its calls cost a fraction of torch's, and most tensors are tiny.
+    values, exact = np.atleast_1d((got.float() if got.dtype in HALVES else got).numpy(), expected.exact.numpy())
+    error = np.subtract(values, exact)
+    np.abs(error, out=error)
+    if rounding in HALVES:
+        error -= _half_spacing(np.minimum(np.abs(values), np.abs(exact)), rounding)
+    elif not rounding.is_floating_point:
+        error -= 0.5
+    if expected.quick is not None:
+        closeness = (error / _array(expected.quick(precision))).max()
+        if closeness <= QUICK_CLOSENESS:
+            return Comparison(max(float(closeness), 0.0))
+    bound = expected.error(precision)
+    ratio = np.divide(error, _array(bound), out=error)
+    closeness = ratio.max()
+    if not closeness <= 1:
+        return _by_interval(got, expected.exact, bound, rounding, ratio)
+    if closeness == 0 and np.isinf(_array(bound)).all():
+        return _unbounded(got, expected.exact, rounding)
+    lenient = precision.product_error or precision.half_unit
+    if spread and expected.typical is not None and not lenient and got.numel() >= STATISTICS_MINIMUM:
+        return Comparison(float(closeness), _by_statistics(got, expected.exact, expected.typical(precision)))
+    return Comparison(max(float(closeness), 0.0))
+
+
+def _half_spacing(size: np.ndarray, dtype: torch.dtype) -> np.ndarray:
+    """Half the gap between neighbouring values of `dtype`, at a float64 magnitude."""
+    info = torch.finfo(dtype)
+    power_of_two = (size.view(np.int64) & _EXPONENT_BITS).view(np.float64)
+    return np.maximum(power_of_two, info.smallest_normal) * (info.eps / 2)
+
+
+def _by_interval(got: Tensor, exact: Tensor, error: Bound, rounding: torch.dtype, ratio: np.ndarray) -> Comparison:
+    """The rule itself, which also settles overflow, NaN and bounds of zero."""
+    bound = torch.as_tensor(error, dtype=torch.float64).nan_to_num(math.inf, math.inf).expand(got.shape)
+    free = bound.isinf()
+    if free.all():
+        return _unbounded(got, exact, rounding)
+    low, high = (_rounded(end, rounding).to(got.dtype) for end in (exact - bound, exact + bound))
+    inside = torch.from_numpy(ratio <= 1).reshape(got.shape)
+    right = inside | ((low <= got) & (got <= high)) | (got.isnan() & exact.isnan()) | free
+    if right.all():
+        return Comparison(float(np.clip(ratio[np.isfinite(ratio)], 0, 1).max(initial=0)))
+    return Comparison(mismatch=Mismatch(got, exact, bound, ~right))
+
+
+def _unbounded(got: Tensor, exact: Tensor, rounding: torch.dtype) -> Comparison:
+    if _equal(got, exact, rounding).mismatch is None:
+        return Comparison()
+    return Comparison(undecided="no error bound holds for this data: a correct kernel may overflow or lose every digit")
+
+
+def _by_statistics(got: Tensor, exact: Tensor, typical: Bound) -> Mismatch | None:
+    """Errors that each stay inside the worst case, yet are too large or lean one way on the whole."""
+    scale = torch.as_tensor(typical, dtype=torch.float64).expand(got.shape)
+    scores = (got - exact) / scale
+    spread = scores.square().mean().sqrt().item()
+    lean = max((scores * exact.sign()).mean().item(), scores.mean().item(), key=abs)
+    if spread > 1:
+        statistic = f"the error's root mean square is {spread:.3g} times its limit"
+    elif abs(lean) > 0.5:
+        statistic = f"the error leans one way: its mean is {abs(lean) / 0.5:.3g} times its limit"
+    else:
+        return None
+    return Mismatch(got, exact, scale / 2, scores.abs() > 0.5, statistic)

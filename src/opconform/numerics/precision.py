@@ -1,0 +1,73 @@
+"""The arithmetic that a correct kernel may use, and the error of a sum in it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from opconform.numerics.allowances import HALF_ACCUMULATE, TF32
+
+HALVES = (torch.float16, torch.bfloat16)
+FLOAT32_UNIT = 2.0**-24
+#: A product of two operands, each cut to 10 bits of mantissa.
+TF32_PRODUCT_ERROR = 2 * 2.0**-10
+
+Bound = Tensor | float
+
+
+@dataclass(frozen=True)
+class Precision:
+    """A kernel computes in float32 or better, and rounds once to `dtype`.
+
+    `unit`, `tiny` and `largest` describe what it computes in: the unit roundoff, the smallest subnormal and the
+    largest number. The `half_` pair describes a half `dtype`, and is 0 for any other. The last three are 0 unless a
+    lower precision is allowed.
+    """
+
+    dtype: torch.dtype
+    unit: float
+    tiny: float
+    largest: float
+    half_unit: float
+    half_tiny: float
+    product_error: float
+    lenient_unit: float
+    lenient_tiny: float
+
+    def sum_error(self, terms: Bound, magnitude: Tensor, exact: Tensor) -> Tensor:
+        """How far a sum may stray from `exact`, in any order of addition.
+
+        `magnitude` is the same sum over absolute values.
+        """
+        scatter = self.unit * (4 + 2 * terms**0.5) + self.product_error + self.lenient_unit * terms
+        drift = self.unit * terms / 2  # on constant data the roundings all lean one way
+        return scatter * magnitude + drift * exact.abs() + terms * (self.tiny + self.lenient_tiny)
+
+    def scatter_error(self, counts: Tensor, magnitude: Tensor, exact: Tensor) -> Tensor:
+        """`sum_error` where each element has its own number of terms. One term is a copy, and exact."""
+        return self.sum_error(counts, magnitude, exact).masked_fill_(counts <= 1, 0)
+
+    def typical_error(self, terms: int, magnitude: Tensor, exact: Tensor) -> Tensor:
+        """About four times the root mean square error of the worst order of addition, on independent data."""
+        return self.unit * (2 * magnitude + terms**0.5 * exact.abs()) + terms * self.tiny
+
+    def unless_overflow(self, error: Tensor, largest_intermediate: Tensor) -> Tensor:
+        """No bound holds where a correct kernel's own intermediate values may overflow."""
+        return torch.where(largest_intermediate > self.largest, torch.inf, error)
+
+
+@cache
+def precision_for(dtype: torch.dtype, allowed: frozenset[str] = frozenset()) -> Precision:
+    if dtype == torch.float64:  # twice its unit, since the reference errs as much as the kernel
+        return Precision(dtype, 2.0**-52, 2.0**-1074, torch.finfo(dtype).max, 0, 0, 0, 0, 0)
+    half_unit = half_tiny = 0.0
+    if dtype in HALVES:
+        info = torch.finfo(dtype)
+        half_unit, half_tiny = info.eps / 2, info.smallest_normal * info.eps
+    product_error = TF32_PRODUCT_ERROR if TF32 in allowed and dtype == torch.float32 else 0.0
+    lenient = (half_unit, half_tiny) if HALF_ACCUMULATE in allowed else (0.0, 0.0)
+    largest = torch.finfo(torch.float32).max
+    return Precision(dtype, FLOAT32_UNIT, 2.0**-149, largest, half_unit, half_tiny, product_error, *lenient)

@@ -1,0 +1,1 @@
+"""Reports, made from stored results alone. No torch."""

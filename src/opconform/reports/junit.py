@@ -1,0 +1,52 @@
+"""`junit.xml`: one testcase for each case."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import IO
+from xml.sax.saxutils import escape, quoteattr
+
+from opconform.reports.text import SIMULATED, describe_failure, printable, rerun_command
+from opconform.results.model import Result, Status
+from opconform.results.run_info import RunInfo
+from opconform.results.summary import Summary
+
+
+def attribute(value: object) -> str:
+    return quoteattr(printable(value))
+
+
+def _tag(result: Result) -> str | None:
+    if result.status is Status.PASS:
+        return None
+    if result.fails_run:
+        return "failure" if result.status in (Status.WRONG, Status.IMPRECISE) else "error"
+    return "error" if result.status is Status.INVALID else "skipped"
+
+
+def write_junit(file: IO[str], info: RunInfo, summary: Summary, results: Iterable[Result]) -> None:
+    """Streams `results`, which `summary` has already counted."""
+    failures = sum(
+        summary.counts[status] - summary.known_by_status[status] for status in (Status.WRONG, Status.IMPRECISE)
+    )
+    errors = summary.failures - failures + summary.counts[Status.INVALID]
+    skipped = summary.total - summary.counts[Status.PASS] - failures - errors
+    counts = f'tests="{summary.total}" failures="{failures}" errors="{errors}" skipped="{skipped}"'
+    name = f"opconform {info.backend}" + (" (simulated)" if info.simulated else "")
+    file.write(f'<?xml version="1.0" encoding="utf-8"?>\n<testsuites {counts}>\n')
+    file.write(f'<testsuite name={attribute(name)} {counts} time="{info.seconds:.3f}">\n<properties>\n')
+    properties = {"device": info.device, "seed": info.seed, "allow": " ".join(info.allow), **info.versions}
+    for key, value in {**properties, **({"simulated": SIMULATED} if info.simulated else {})}.items():
+        file.write(f"<property name={attribute(key)} value={attribute(value)}/>\n")
+    file.write("</properties>\n")
+    for result in results:
+        head = f"<testcase classname={attribute(result.op)} name={attribute(result.case)}"
+        head += f' time="{result.device_seconds or 0:.6f}"'
+        if (tag := _tag(result)) is None:
+            file.write(f"{head}/>\n")
+            continue
+        known = "" if result.known is None else f"expected failure ({result.known}); "
+        message = attribute(f"{known}{result.status}: {result.reason}")
+        body = f"{describe_failure(result)}\n{rerun_command(result.case, info)}" if result.status.fails else ""
+        file.write(f'{head}><{tag} type="{result.status}" message={message}>{escape(body)}</{tag}></testcase>\n')
+    file.write("</testsuite>\n</testsuites>\n")

@@ -1,0 +1,60 @@
+"""A distinct fault: an entry of `findings.json`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from opconform.results.model import Result
+
+
+@dataclass
+class Picture:
+    """One plane of the failing tensor, cropped around its worst element. Each grid is a list of rows.
+
+    Numbers that JSON lacks are the strings "nan", "inf" and "-inf".
+    """
+
+    #: The index of the top left element in the whole tensor, and that tensor's shape.
+    corner: list[int]
+    shape: list[int]
+    got: list[list[float | str]]
+    expected: list[list[float | str]]
+    #: Error over bound. An element is wrong if this is above 1.
+    excess: list[list[float | str]]
+
+
+@dataclass
+class Finding:
+    #: The smallest line that still fails, and how it fails.
+    case: str
+    result: Result
+    #: How many of the run's cases it explains.
+    cases: int
+    summary: str
+    #: A script's path, relative to the results folder. None if no script showed the fault when it was tried.
+    repro: str | None = None
+    #: What experiments showed the failure to need, and not to need.
+    needs: list[str] = field(default_factory=list)
+    irrelevant: list[str] = field(default_factory=list)
+    #: Where the wrong elements lie, and what they look like.
+    where: str | None = None
+    looks: str | None = None
+    #: Limits of the above, such as a time budget that ran out.
+    notes: list[str] = field(default_factory=list)
+    picture: Picture | None = None
+    #: Entries for an expectations file, without a reason, that together match every case that it explains.
+    patterns: list[dict[str, Any]] = field(default_factory=list)
+    #: The ids of the cases that it explains.
+    members: list[str] = field(default_factory=list)
+
+    def to_json(self) -> dict[str, Any]:
+        return {**vars(self), "result": self.result.to_json(), "picture": self.picture and vars(self.picture)}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Finding:
+        """Raises KeyError, TypeError or ValueError for an object that is no finding."""
+        finding = cls(**{each.name: data[each.name] for each in fields(cls) if each.name in data})
+        finding.result = Result.from_json(data["result"])
+        finding.picture = Picture(**data["picture"]) if data.get("picture") else None
+        return finding

@@ -1,0 +1,147 @@
+"""The outcome of one case: a line of `results.jsonl`."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, fields
+from enum import Enum
+from typing import Any
+
+from opconform.cases.model import Case
+
+
+class Status(str, Enum):
+    PASS = "pass"
+    IMPRECISE = "imprecise"
+    WRONG = "wrong"
+    ERROR = "error"
+    CRASH = "crash"
+    TIMEOUT = "timeout"
+    UNSUPPORTED = "unsupported"
+    FALLBACK = "fallback"
+    UNDECIDED = "undecided"
+    SKIPPED = "skipped"
+    INVALID = "invalid"
+
+    def __str__(self) -> str:
+        return self.value
+
+    @property
+    def fails(self) -> bool:
+        return self in FAILURES
+
+    @property
+    def checked(self) -> bool:
+        """Whether the backend was put to the test."""
+        return self is Status.PASS or self in FAILURES
+
+
+FAILURES = frozenset({Status.IMPRECISE, Status.WRONG, Status.ERROR, Status.CRASH, Status.TIMEOUT})
+
+
+class Symptom(str, Enum):
+    """The way in which a result is `wrong` or `imprecise`."""
+
+    VALUES = "values"
+    STATISTICS = "statistics"  # each element is within its bound, but not all of them together
+    TYPE = "type"
+    DTYPE = "dtype"
+    SHAPE = "shape"
+    MUTATION = "mutation"  # an input changed, or the poison around it
+    OVERWRITTEN = "overwritten"  # an earlier call's result changed
+    ACCEPTED = "accepted"  # a call that must raise did not
+
+    def __str__(self) -> str:
+        return self.value
+
+
+@dataclass(frozen=True)
+class Worst:
+    """The element that is furthest outside its bound."""
+
+    index: tuple[int, ...]
+    got: float
+    expected: float
+    bound: float
+
+
+@dataclass
+class Result:
+    case: str
+    status: Status
+    reason: str | None = None
+    symptom: Symptom | None = None
+    #: The tensor at fault: "output", "indices", or an argument's name for its gradient or for a mutation.
+    tensor: str | None = None
+    worst: Worst | None = None
+    #: How many of how many elements are wrong.
+    wrong: int | None = None
+    elements: int | None = None
+    #: Which call of a sequence failed, and on which of its runs. Both count from 1, and are left out if they are 1.
+    call: int | None = None
+    attempt: int | None = None
+    #: For a pass: the largest error beyond output rounding, as a share of its bound.
+    closeness: float | None = None
+    #: The time that the backend took: the fastest run of each call, forward and backward.
+    device_seconds: float | None = None
+    #: For each tensor that asked for an NPU format, the one that it really had.
+    formats: dict[str, str] | None = None
+    #: Facts of the case's last call, so that reports need not parse it. `layout` is the first unusual one.
+    op: str = ""
+    dtype: str = ""
+    layout: str = ""
+    mode: str | None = None
+    backward: bool = False
+    origin: str | None = None
+    #: Results that share it ran in one process, in the order of the journal.
+    worker: str | None = None
+    #: The reason that an expectations file gives for this failure.
+    known: str | None = None
+
+    @classmethod
+    def of(cls, case: Case, status: Status, reason: str | None = None, **details: Any) -> Result:
+        call = case.last
+        layouts = [tensor.layout for tensor in call.tensors.values()] + ([call.grad.layout] if call.grad else [])
+        return cls(
+            case.id,
+            status,
+            reason,
+            op=call.op,
+            dtype=call.input.dtype,
+            layout=next((layout for layout in layouts if layout != "contiguous"), "contiguous"),
+            mode=" ".join(value for value in call.args.values() if isinstance(value, str)) or None,
+            backward=call.grad is not None,
+            **details,
+        )
+
+    @property
+    def fails_run(self) -> bool:
+        return self.status.fails and self.known is None
+
+    def to_json(self) -> dict[str, Any]:
+        """Strict JSON: NaN and the infinities are spelled as strings."""
+        data = {name: value for name, value in vars(self).items() if value is not None and value is not False}
+        if self.worst is not None:
+            data["worst"] = {name: _spelled(value) for name, value in vars(self.worst).items()}
+        return data
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Result:
+        """Raises KeyError, TypeError or ValueError for an object that is no result. Unknown keys are ignored."""
+        result = cls(**{name: value for name, value in data.items() if name in _FIELDS})
+        if not isinstance(result.case, str):
+            raise TypeError("`case` is not text")
+        result.status = Status(result.status)
+        if result.symptom is not None:
+            result.symptom = Symptom(result.symptom)
+        if worst := data.get("worst"):
+            numbers = (worst[name] for name in ("got", "expected", "bound"))
+            result.worst = Worst(tuple(worst["index"]), *(float(n) if isinstance(n, str) else n for n in numbers))
+        return result
+
+
+_FIELDS = {field.name for field in fields(Result)}
+
+
+def _spelled(value: Any) -> Any:
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

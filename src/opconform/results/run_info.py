@@ -1,0 +1,74 @@
+"""What was run, on what: `run.json`."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any
+
+from opconform import __version__
+
+#: Of the whole results folder. Raise it, with a migration in `from_json`, when older readers would misread a file.
+FORMAT_VERSION = 1
+TOOL = "opconform"
+
+
+@dataclass
+class RunInfo:
+    backend: str
+    device: str = ""
+    simulated: bool = False
+    versions: dict[str, str] = field(default_factory=dict)
+    switches: dict[str, Any] = field(default_factory=dict)
+    seed: int = 0
+    check: str = "bounds"
+    allow: list[str] = field(default_factory=list)
+    command: str = ""
+    #: What `opconform run CASE` needs to judge a case in the same way.
+    rerun_options: list[str] = field(default_factory=list)
+    targets: list[str] = field(default_factory=list)
+    #: This run's number from 1, and how many there are.
+    shard: list[int] | None = None
+    #: Of a merged folder: the shards that it lacks.
+    missing_shards: list[int] = field(default_factory=list)
+    #: Digests of what a resumed run or another shard must share with this one.
+    fingerprints: dict[str, str] = field(default_factory=dict)
+    #: How many cases the run set out to check, and whether it got to the end.
+    planned: int = 0
+    complete: bool = False
+    counts: dict[str, int] = field(default_factory=dict)
+    #: The entries of the expectations file that no longer match a failure.
+    stale_expectations: list[str] = field(default_factory=list)
+    started: str = ""
+    seconds: float = 0.0
+    opconform: str = __version__
+
+    def differences(self, other: RunInfo) -> list[str]:
+        """What keeps the two runs from being parts of one. Which devices of a kind did the work is no matter."""
+        ours, theirs = self._identity(), other._identity()
+        changed = [name for name in ours if ours[name] != theirs[name]]
+        return [name for name in changed if name != "way of judging" or "seed" not in changed]
+
+    def _identity(self) -> dict[str, Any]:
+        kinds = {re.sub(r":\d+$", "", name) for name in self.backend.split(",")}
+        return {
+            "backend": "kernels" if self.backend.endswith(".py") else kinds,
+            "kernels file": self.fingerprints.get("kernels"),
+            "seed": self.seed,
+            "suite or list of cases": self.fingerprints.get("cases"),
+            "way of judging": self.rerun_options,
+            "library version": {name: each for name, each in self.versions.items() if name not in ("python", "numpy")},
+        }
+
+    def to_json(self) -> dict[str, Any]:
+        return {"tool": TOOL, "format_version": FORMAT_VERSION, **asdict(self)}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> RunInfo:
+        """Raises TypeError for an object that does not describe a run."""
+        info, blank = cls(**{each.name: data[each.name] for each in fields(cls) if each.name in data}), cls("")
+        for name, default in vars(blank).items():
+            wanted = (int, float) if isinstance(default, float) else type(default)
+            if default is not None and not isinstance(getattr(info, name), wanted):
+                raise TypeError(f"`{name}` is not of type {type(default).__name__}")
+        return info

@@ -1,0 +1,97 @@
+"""A run's counts and coverage, gathered in one pass over its results, and its verdict."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from opconform.results.model import Result, Status
+from opconform.results.run_info import RunInfo
+
+#: How many results of each status are kept whole, to be shown.
+EXAMPLES = 30
+#: How many different reasons are kept for an operator's unchecked cases.
+REASONS = 8
+
+
+@dataclass
+class Coverage:
+    """What was put to the test for one operator, and what was not."""
+
+    checked: int = 0
+    backward: int = 0
+    dtypes: set[str] = field(default_factory=set)
+    layouts: set[str] = field(default_factory=set)
+    modes: set[str] = field(default_factory=set)
+    #: Cases that were not checked, by status and reason.
+    unchecked: Counter[tuple[Status, str]] = field(default_factory=Counter)
+
+
+class Summary:
+    def __init__(self, results: Iterable[Result] = ()) -> None:
+        self.counts: Counter[Status] = Counter()
+        #: Failures that an expectations file accounts for.
+        self.known_by_status: Counter[Status] = Counter()
+        self.cells: dict[tuple[str, str], Counter[Status]] = defaultdict(Counter)
+        self.coverage: dict[str, Coverage] = defaultdict(Coverage)
+        self.examples: dict[Status, list[Result]] = defaultdict(list)
+        for result in results:
+            self.add(result)
+
+    def add(self, result: Result) -> None:
+        status, coverage = result.status, self.coverage[result.op]
+        self.counts[status] += 1
+        self.cells[result.op, result.dtype][status] += 1
+        if result.known is not None:
+            self.known_by_status[status] += 1
+        elif status is not Status.PASS and len(self.examples[status]) < EXAMPLES:
+            self.examples[status].append(result)
+        if not status.checked:
+            key = (status, result.reason or "")
+            coverage.unchecked[
+                key if key in coverage.unchecked or len(coverage.unchecked) < REASONS else (status, "")
+            ] += 1
+            return
+        coverage.checked += 1
+        coverage.backward += result.backward
+        coverage.dtypes.add(result.dtype)
+        # Count the formats that really ran, not those that the case asked for.
+        coverage.layouts.update(result.formats.values() if result.formats else (result.layout,))
+        coverage.modes.update(result.mode.split() if result.mode else ())
+
+    @property
+    def total(self) -> int:
+        return sum(self.counts.values())
+
+    @property
+    def known(self) -> int:
+        return sum(self.known_by_status.values())
+
+    @property
+    def checked(self) -> int:
+        return sum(count for status, count in self.counts.items() if status.checked)
+
+    @property
+    def failures(self) -> int:
+        """Those that fail the run."""
+        return sum(count for status, count in self.counts.items() if status.fails) - self.known
+
+    def count_table(self) -> dict[str, int]:
+        return {status.value: self.counts[status] for status in Status if self.counts[status]}
+
+    def verdict(self, info: RunInfo) -> tuple[int, str]:
+        """The exit status, and a sentence."""
+        if invalid := self.counts[Status.INVALID]:
+            return 2, f"Bad input: the CPU reference rejects {invalid:,} of the cases."
+        if self.failures:
+            return 1, f"The backend does not conform: {self.failures:,} of {self.checked:,} checked cases failed."
+        if not self.checked:
+            return 2, "Nothing was checked, so there is no verdict."
+        if info.missing_shards:
+            return 2, f"No verdict: the results lack shard {', '.join(map(str, info.missing_shards))}."
+        if not info.complete or self.total < info.planned:
+            return 2, f"No verdict: the run is incomplete, with {self.total:,} of {info.planned:,} results."
+        if self.known:
+            return 0, f"No new failure in {self.checked:,} checked cases; {self.known:,} failed as expected."
+        return 0, f"The backend conforms on {self.checked:,} checked {'case' if self.checked == 1 else 'cases'}."

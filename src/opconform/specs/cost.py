@@ -1,0 +1,56 @@
+"""Estimates of a case's memory and time. They depend on the case alone, so every machine agrees on them."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from opconform.cases.geometry import geometry
+from opconform.cases.model import Call, Case
+from opconform.cases.vocabulary import DTYPES
+from opconform.specs.registry import get_spec
+
+#: A case that would take more than this to judge whole is large: it is judged in blocks, on all cores.
+LARGE_BYTES = 2**28
+#: Float64 copies that the reference and its bound make of each element.
+WORKING_COPIES = 10
+#: What any case costs, in elements.
+OVERHEAD = 30_000
+
+
+class Cost(NamedTuple):
+    tensor_bytes: int  # inputs, output and gradients
+    working_bytes: int  # the reference, for one block
+    large: bool
+    work: int
+
+
+def call_cost(call: Call) -> Cost:
+    spec, shape = get_spec(call.op), call.output_shape
+    output, elements, stored = math.prod(shape or (0,)), 0, 0
+    for name, tensor in call.all_tensors.items():
+        size = DTYPES[tensor.dtype].size
+        elements += tensor.numel
+        span = (
+            tensor.numel if tensor.layout == "contiguous" else geometry(tensor.shape, tensor.layout, tensor.strides).end
+        )
+        stored += size * (span + tensor.numel * (name in call.differentiated))
+    stored += output * (DTYPES[call.input.dtype].size + 8 * bool(call.args.get("return_indices")))
+    terms, scratch = (spec.terms(call.args), spec.scratch(call.args)) if shape else (1, 0)
+    working = 8 * int((elements + output) * WORKING_COPIES + output * scratch)
+    large = max(working, stored) > LARGE_BYTES
+    if large and shape:
+        working = max(working // max(spec.pieces(call), 1), LARGE_BYTES)
+    work = (OVERHEAD + elements + output * (1 + terms // 16)) * (3 if call.grad else 1)
+    return Cost(stored, working, large, work)
+
+
+def case_cost(case: Case) -> Cost:
+    if len(case.calls) == 1:
+        return call_cost(case.calls[0])
+    stored, working, large, work = zip(*map(call_cost, case.calls))
+    return Cost(sum(stored), max(working), any(large), sum(work))
+
+
+def format_bytes(count: float) -> str:
+    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"

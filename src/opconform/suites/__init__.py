@@ -1,0 +1,1 @@
+"""The built-in suites, and what a TARGET means. No torch."""

@@ -1,0 +1,83 @@
+"""Turns the command line's targets and filters into cases."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from opconform.cases.model import Case
+from opconform.cases.vocabulary import DTYPE_SPELLINGS, FLOATS, INTEGERS
+from opconform.errors import CaseError, UsageError, suggest
+from opconform.language import parse_line, read_cases
+from opconform.specs import select_operators
+
+SUITES = ("smoke", "standard", "full", "huge", "models", "torch-npu")
+DEFAULT_SUITE = "standard"
+GENERATED = ("smoke", "standard", "full")
+DATA = Path(__file__).parent / "data"
+DTYPE_FAMILIES = {"floats": FLOATS, "floating": FLOATS, "halves": ("f16", "bf16"), "ints": INTEGERS}
+DTYPE_FAMILIES |= {"integer": INTEGERS, "integers": INTEGERS}
+
+
+@dataclass(frozen=True)
+class Selection:
+    """`--op` and `--dtype`. None selects all."""
+
+    ops: frozenset[str] | None = None
+    dtypes: frozenset[str] | None = None
+
+    @classmethod
+    def parse(cls, ops: Sequence[str] | None, dtypes: Sequence[str] | None) -> Selection:
+        return cls(
+            frozenset(select_operators(ops)) if ops else None, frozenset(select_dtypes(dtypes)) if dtypes else None
+        )
+
+    def __contains__(self, case: Case) -> bool:
+        return any(
+            (self.ops is None or call.op in self.ops) and (self.dtypes is None or call.input.dtype in self.dtypes)
+            for call in case.calls
+        )
+
+
+def select_dtypes(patterns: Iterable[str]) -> set[str]:
+    selected: set[str] = set()
+    for pattern in (part.strip().lower().removeprefix("torch.") for text in patterns for part in text.split(",")):
+        canonical = {name for name in (*FLOATS, *INTEGERS) if fnmatchcase(name, pattern)}
+        spelled = {name for spelling, name in DTYPE_SPELLINGS.items() if fnmatchcase(spelling, pattern)}
+        matches = DTYPE_FAMILIES.get(pattern) or canonical or spelled
+        if not matches:
+            raise UsageError(f"no dtype matches {pattern!r}; {suggest(pattern, [*DTYPE_SPELLINGS, *DTYPE_FAMILIES])}")
+        selected.update(matches)
+    return selected
+
+
+def load_target(target: str, selection: Selection) -> Iterator[tuple[Case, str]]:
+    """The selected cases of a suite, a file or a line, each with its origin."""
+    return ((case, origin) for case, origin in _load(target, selection) if case in selection)
+
+
+def _load(target: str, selection: Selection) -> Iterator[tuple[Case, str]]:
+    if target in GENERATED:
+        from opconform.suites.generate import generate
+
+        yield from ((case, target) for case in generate(target, selection.ops))
+    elif target in SUITES:
+        yield from read_cases(DATA / f"{target}.cases", target)
+    elif os.path.isdir(target):
+        files = sorted(Path(target).rglob("*.cases"))
+        if not files:
+            raise UsageError(f"the folder {target} holds no .cases file")
+        for file in files:
+            yield from read_cases(file)
+    elif os.path.exists(target) or target.endswith(".cases"):
+        yield from read_cases(Path(target))
+    elif "(" in target:
+        try:
+            yield from ((case, "<command line>:1") for case in parse_line(target))
+        except CaseError as error:
+            raise CaseError(f"<command line>:1: {error}") from None
+    else:
+        raise UsageError(f"{target!r} is not a suite, a file or a case line; {suggest(target, SUITES)}")

@@ -1,0 +1,1 @@
+"""Input tensors: seeded values, layouts and poison."""

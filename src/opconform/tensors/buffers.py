@@ -1,0 +1,100 @@
+"""An input on the host: a flat buffer of poison, with the tensor's values where its layout puts them."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from opconform.cases.geometry import GUARD, Geometry, geometry
+from opconform.cases.model import TensorSpec
+from opconform.cases.vocabulary import DTYPES
+from opconform.tensors.threads import map_blocks
+from opconform.tensors.values import DRAW, TORCH_DTYPES, draw
+
+
+def poison(dtype: str) -> float:
+    """NaN spreads through sums; an integer next to the largest wins every maximum."""
+    return math.nan if DTYPES[dtype].is_float else DTYPES[dtype].highest - 2
+
+
+@dataclass(frozen=True)
+class HostTensor:
+    spec: TensorSpec
+    geometry: Geometry
+    buffer: Tensor
+    values: Tensor  # a view of `buffer`
+
+    def view_of(self, buffer: Tensor) -> Tensor:
+        """The same view of a copy of the buffer."""
+        return buffer.as_strided(self.spec.shape, self.geometry.strides, self.geometry.offset)
+
+
+def drawn_shape(spec: TensorSpec) -> tuple[int, ...]:
+    """The shape of the distinct values: a dimension with stride 0 has one."""
+    strides = geometry(spec.shape, spec.layout, spec.strides).strides
+    return tuple(size if step else min(size, 1) for size, step in zip(spec.shape, strides))
+
+
+def make_tensor(spec: TensorSpec, seed: int) -> HostTensor:
+    where, dtype = geometry(spec.shape, spec.layout, spec.strides), TORCH_DTYPES[spec.dtype]
+    if spec.numel > DRAW and where.end == spec.numel and spec.strides is None:
+        buffer = torch.empty(where.end + GUARD, dtype=dtype)  # no gaps, so spare a pass over it
+        buffer[where.end :] = poison(spec.dtype)
+    else:
+        buffer = torch.full((where.end + GUARD,), poison(spec.dtype), dtype=dtype)
+    values = buffer.as_strided(spec.shape, where.strides, where.offset)
+    target = values if 0 not in where.strides else buffer.as_strided(drawn_shape(spec), where.strides, where.offset)
+    count = target.numel()
+    if spec.fill is not None and spec.fill.kind == "data" and count < spec.numel:
+        target.copy_(draw(spec, seed, 0, spec.numel).view(spec.shape)[tuple(map(slice, target.shape))])
+    elif count > DRAW:
+
+        def write(start: int) -> None:
+            _write(target, start, draw(spec, seed, start, min(DRAW, count - start)))
+
+        # Custom strides may overlap, and then the order of writing decides the values.
+        list((map if spec.strides else map_blocks)(write, range(0, count, DRAW)))
+    elif count:
+        target.copy_(draw(spec, seed, 0, count).view(target.shape))
+    return HostTensor(spec, where, buffer, values)
+
+
+def _write(target: Tensor, start: int, flat: Tensor) -> None:
+    """Sets `target`'s elements from the row-major position `start` on."""
+    if target.dim() == 1 or target.is_contiguous():
+        target.view(-1)[start : start + len(flat)] = flat
+        return
+    row = target[0].numel()
+    while len(flat):
+        first, within = divmod(start, row)
+        rows = 0 if within else len(flat) // row
+        taken = rows * row or min(row - within, len(flat))
+        if rows:
+            target[first : first + rows] = flat[:taken].view(rows, *target.shape[1:])
+        else:
+            _write(target[first], within, flat[:taken])
+        start, flat = start + taken, flat[taken:]
+
+
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def same_bits(first: Tensor, second: Tensor) -> bool:
+    """Equality under which NaN is itself."""
+    if first.dtype != second.dtype:
+        return False
+    word = _WORDS[first.element_size()]
+    return torch.equal(first.view(word), second.view(word))
+
+
+def checksum(buffer: Tensor) -> bytes:
+    """Changes with any one element, and with any swap of two. Sums rows and columns at the speed of memory."""
+    data = buffer.view(torch.uint8)
+    row = 8 * 1021
+    whole = len(data) // row * row
+    words = data[:whole].view(torch.int64).view(-1, row // 8)
+    sums = map_blocks(lambda rows: (rows.sum(0), rows.sum(1)), words.split(256))
+    return b"".join(part.numpy().tobytes() for parts in (*sums, (data[whole:],)) for part in parts)
