@@ -66,7 +66,8 @@ def choose_backend() -> tuple[str, list[str]]:
     simulator = import_module("opconform.simulator")
     if simulator.is_installed():
         return "sim", []
-    last_resort, notes = "cpu" if simulator.why_unavailable() else "sim", []
+    last_resort = "cpu" if simulator.why_unavailable() else "sim"
+    notes: list[str] = []
     if find_spec("torch_npu"):
         try:
             NpuBackend()

@@ -46,17 +46,18 @@ def device_count(kind: str) -> int:
 class TorchDevice(Backend):
     def __init__(self, name: str | torch.device = "cpu") -> None:
         self.device = torch.device(name)
-        self._module: Any = None if self.device.type == "cpu" else getattr(torch, self.device.type, None)
+        self._module: Any = None
         if self.device.type == "cpu":
             self.device = torch.device("cpu")
             return
         if self.device.type == "meta":
             raise BackendUnavailable("meta tensors hold no values to check")
+        self._module = getattr(torch, self.device.type, None)
         if self._module is not None and (count := device_count(self.device.type)) <= (self.device.index or 0):
             raise BackendUnavailable(f"torch {torch.__version__} finds {count or 'no'} {self.device.type} device(s)")
         try:
-            if self.device.index is not None and hasattr(self._module, "set_device"):
-                self._module.set_device(self.device.index)
+            if self.device.index is not None and (set_device := getattr(self._module, "set_device", None)):
+                set_device(self.device.index)
             torch.ones(1).to(self.device).cpu()
         except Exception as error:
             raise BackendUnavailable(f"torch cannot use {name}: {describe_error(error, 300)}") from None

@@ -11,7 +11,7 @@ Targets = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="[TARGET]...",
-        help="A suite (smoke, standard, full, huge, models, torch-npu), a .cases file or a case line. Default: standard.",
+        help="A suite (smoke, standard (default), full, huge, models, torch-npu), a .cases file or a case line.",
         show_default=False,
     ),
 ]
@@ -20,7 +20,7 @@ Backend = Annotated[
     typer.Option(
         "--backend",
         metavar="B",
-        help="auto (default), npu, cuda:1, cpu, sim, a kernels.py, onnxruntime, openvino, inductor, npu:0,npu:1, npu:all.",
+        help="auto (default), npu, cuda:1, npu:all, cpu, sim, FILE.py, onnxruntime, openvino or inductor.",
     ),
 ]
 Out = Annotated[Path | None, typer.Option("--out", metavar="DIR", help="Results folder. Default: opconform-results.")]

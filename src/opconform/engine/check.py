@@ -62,7 +62,8 @@ class CaseCheck:
 
     def run(self) -> Result:
         closeness = 0.0
-        for self._position, call in enumerate(self.case.calls):
+        for position, call in enumerate(self.case.calls):
+            self._position = position
             try:
                 verdict = self._check_call(call)
             except Stop as stop:
@@ -107,7 +108,8 @@ class CaseCheck:
         judge = Judge(OPS[call.op], operands, self.settings, in_blocks=large and call.output_shape is not None)
         judge.prepare()
         verdict, placed, first = Verdict(), None, None
-        for self._attempt in range(max(call.repeat, 1 if large else self.settings.repeat)):
+        for attempt in range(max(call.repeat, 1 if large else self.settings.repeat)):
+            self._attempt = attempt
             try:
                 placed, results, no_backward = self._run(call, hosts, placed, judge, large)
             except Stop as stop:
@@ -191,7 +193,7 @@ class CaseCheck:
                 raise Stop(wrong(Symptom.OVERWRITTEN, reason, name))
         self._kept = [entry for entry in self._kept if entry[0] < self._position]
         for name, tensor in live.items():
-            if not any(each.shares_memory(tensor) for each in placed.values()):
+            if not any(each.may_share_memory(tensor) for each in placed.values()):
                 self._kept.append((self._position, name, tensor, results[name].clone()))
 
     def _check_rejection(self, call: Call, hosts: dict[str, HostTensor], operands: Operands) -> Verdict:

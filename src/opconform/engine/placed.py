@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import torch
 from torch import Tensor
 
 from opconform.backends.base import Backend, Unsupported
@@ -64,8 +63,8 @@ class Placed:
         pieces = zip(self.base.view(-1).split(FETCH), self._original.view(-1).split(FETCH))
         return all(same_bits(self.backend.fetch(now), before) for now, before in pieces)
 
-    def shares_memory(self, other: Tensor) -> bool:
+    def may_share_memory(self, other: Tensor) -> bool:
         try:
             return other.untyped_storage().data_ptr() == self.base.untyped_storage().data_ptr()
         except (RuntimeError, NotImplementedError):  # lazy devices have no address to give
-            return torch._C._is_alias_of(other, self.base)
+            return True

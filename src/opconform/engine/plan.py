@@ -31,8 +31,8 @@ class Plan:
                 task, name = Task.of(case, origin), case.id
                 if refuse_oversized and task.tensor_bytes > memory:
                     raise CaseError(
-                        f"{origin}: the case is too large: its inputs and outputs take {format_bytes(task.tensor_bytes)}"
-                        f", and this machine has {format_bytes(memory)} of memory; shrink it, or add --skip-oversized"
+                        f"{origin}: the case is too large: its tensors take {format_bytes(task.tensor_bytes)}, "
+                        f"and this machine has {format_bytes(memory)} of memory; shrink it, or add --skip-oversized"
                     )
                 self._digest.update(name.encode(errors="replace") + b"\n")
                 yield name, *task

@@ -121,7 +121,7 @@ class Op:
             self.reference(operands.args)
 
     def surely_reached(self, run: Evaluation, marks: Tensor) -> Tensor | bool:
-        """The outputs that no correct kernel can keep clear of the marked inputs, of those that the reference taints."""
+        """Of the outputs that the marked inputs taint in the reference, those that no kernel can keep clear."""
         return True
 
     def blocks(self, operands: Operands, shape: Shape) -> Iterator[Block]:

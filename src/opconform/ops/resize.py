@@ -150,8 +150,8 @@ def _find_weights(axis: Axis, unit: float, lenient_unit: float) -> Weights:
         weight, slack = weight * inside / total, slack * inside / total.abs()
         slack = slack + weight.abs() * slack.sum(1, keepdim=True)
     read = taps.clamp(0, axis.size - 1).long()[slack > 0]
-    matrices = (_matrix(axis, taps, each) for each in (weight, weight.abs(), weight.abs() + slack))
-    return Weights(*matrices, int((slack > 0).sum(1).max()), int(read.bincount(minlength=1).max()))  # type: ignore[call-arg]
+    signed, least, most = (_matrix(axis, taps, each) for each in (weight, weight.abs(), weight.abs() + slack))
+    return Weights(signed, least, most, int((slack > 0).sum(1).max()), int(read.bincount(minlength=1).max()))
 
 
 _remembered_weights = lru_cache(maxsize=1024)(_find_weights)

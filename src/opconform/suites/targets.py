@@ -13,10 +13,12 @@ from opconform.cases.vocabulary import DTYPE_SPELLINGS, FLOATS, INTEGERS
 from opconform.errors import CaseError, UsageError, suggest
 from opconform.language import parse_line, read_cases
 from opconform.specs import select_operators
+from opconform.suites.generate import generate
 
 SUITES = ("smoke", "standard", "full", "huge", "models", "torch-npu")
 DEFAULT_SUITE = "standard"
-GENERATED = ("smoke", "standard", "full")
+#: The generated suites, each with the files that complete it.
+GENERATED = {"smoke": (), "standard": ("edges.cases", "rejects.cases"), "full": ("edges.cases", "rejects.cases")}
 DATA = Path(__file__).parent / "data"
 DTYPE_FAMILIES = {"floats": FLOATS, "floating": FLOATS, "halves": ("f16", "bf16"), "ints": INTEGERS}
 DTYPE_FAMILIES |= {"integer": INTEGERS, "integers": INTEGERS}
@@ -61,9 +63,9 @@ def load_target(target: str, selection: Selection) -> Iterator[tuple[Case, str]]
 
 def _load(target: str, selection: Selection) -> Iterator[tuple[Case, str]]:
     if target in GENERATED:
-        from opconform.suites.generate import generate
-
         yield from ((case, target) for case in generate(target, selection.ops))
+        for name in GENERATED[target]:
+            yield from read_cases(DATA / name, f"{target}/{name}")
     elif target in SUITES:
         yield from read_cases(DATA / f"{target}.cases", target)
     elif os.path.isdir(target):

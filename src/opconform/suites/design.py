@@ -1,0 +1,208 @@
+"""The groups of cases that a suite takes from one parameter space. Each group aims at one way in which kernels fail."""
+
+from __future__ import annotations
+
+import itertools
+import random
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from opconform.cases.model import GRADIENT, Case
+from opconform.cases.vocabulary import FLOATS
+from opconform.specs.cost import case_cost
+from opconform.suites.covering import cover
+from opconform.suites.space import JOINT_LAYOUTS, TENSOR_LAYOUTS, Axes, Pick, Space
+
+BLOCK_LIMITS = tuple(2**power for power in range(3, 12))
+LAUNCH_LIMITS = (2**15, 2**16)
+#: Sizes of real layers: whole vectors and blocks, and a few with tails.
+LAYER_CHANNELS = (8, 16, 32, 64, 17, 24)
+LAYER_SIZES = {1: (32, 49, 64, 100), 2: (8, 14, 16, 19), 3: (4, 6, 8, 7)}
+COMMON_DTYPES = FLOATS[:3]
+RACE_RUNS = 16
+#: How often a row is drawn, while it costs more than its group intends.
+ATTEMPTS = 6
+
+
+class Designer:
+    """Its rows depend on the space and `seed` alone."""
+
+    def __init__(self, space: Space, seed: object = "") -> None:
+        self.space = space
+        self.rng = random.Random(f"{space.name} {seed}")
+        self.passes = ("backward", "forward", "one gradient")[: 2 + (len(space.tensors) > 1)]
+
+    def axes(self) -> Axes:
+        """Every declared axis."""
+        space = self.space
+        layouts = {f"{name} layout": TENSOR_LAYOUTS for name in (*space.tensors, GRADIENT)}
+        return {
+            "dtype": space.dtypes,
+            "data": space.data,
+            "pass": self.passes,
+            **layouts,
+            **space.options,
+            **space.extents,
+        }
+
+    def _case(self, pick: Pick, repeat: int = 1) -> Case:
+        return Case((self.space.call({"salt": self.rng.getrandbits(30), **pick}, repeat),))
+
+    def _ordinary(self) -> Pick:
+        space = self.space
+        firsts = {name: choices[0] for name, choices in {**space.options, **space.extents}.items()}
+        return {**firsts, "dtype": "f32", "data": "signed", "pass": "backward", "layouts": "contiguous"}
+
+    def _likely(self, usual: float = 0.5) -> Pick:
+        """Each option at a preset's or the ordinary choice with chance `usual`, so that fast paths are reached."""
+        space, rng = self.space, self.rng
+        pick = {**self._ordinary(), **rng.choice(space.presets)}
+        varied: Axes = {**space.options, "data": space.data, "layouts": JOINT_LAYOUTS, "dtype": space.dtypes}
+        pick.update({name: rng.choice(choices) for name, choices in varied.items() if rng.random() > usual})
+        pick.update({name: rng.choice(choices) for name, choices in space.extents.items()})
+        if pick["dtype"] == "f32" and rng.random() < 0.4:
+            pick["dtype"] = rng.choice(COMMON_DTYPES[1:])
+        return {**pick, "pass": rng.choice(("backward", "backward", *self.passes))}
+
+    def _within(self, work: int, picks: Iterable[Pick]) -> Case:
+        """The first of these rows that costs no more than `work`, or else the cheapest."""
+        tried = []
+        for pick in itertools.islice(picks, ATTEMPTS):
+            case = self._case(pick)
+            if (cost := case_cost(case).work) <= work:
+                return case
+            tried.append((cost, case))
+        return min(tried, key=lambda each: each[0])[1]
+
+    def combinations(self, strength: int, **overrides: Any) -> Iterator[Case]:
+        """Every combination of choices on any `strength` axes."""
+        turns = {name: itertools.count() for name in (*self.space.tensors, GRADIENT)}
+        for pick in cover({**self.axes(), **overrides}, strength, self.rng):
+            for name, turn in turns.items():
+                if pick[f"{name} layout"] == "npu" and (name != GRADIENT or pick["pass"] != "forward"):
+                    pick[f"{name} turn"] = next(turn)
+            yield self._case(pick)
+
+    def clusters(self) -> Iterator[Case]:
+        """Triples of the axes on which faults cluster: arguments, with the dtype and the layout."""
+        space = self.space
+        axes = {**space.options, "dtype": COMMON_DTYPES[:2], "layouts": JOINT_LAYOUTS[:2]}
+        axes |= {"data": space.data[:2]} if len(space.options) < 4 else {}
+        for pick in cover(axes, 3, self.rng):
+            sizes = {
+                name: self.rng.choice(choices) + self.rng.choice((0, 0, 3)) for name, choices in space.extents.items()
+            }
+            yield self._case({**self._ordinary(), **sizes, "batch": self.rng.choice((1, 2, 2, 3)), **pick})
+
+    def plain(self, count: int) -> Iterator[Case]:
+        """Rows that differ from an everyday call in few choices."""
+        for _ in range(count):
+            yield self._case(self._likely(0.7))
+
+    def layers(self) -> Iterator[Case]:
+        """No axis tiny, as in real models: vector and tensor-core paths ask for that."""
+        space = self.space
+        axes: Axes = {
+            "preset": space.presets,
+            "dtype": COMMON_DTYPES,
+            "layouts": ("contiguous", "channels_last", "blocked"),
+        }
+        axes |= {name: LAYER_CHANNELS for name in space.extents if "channels" in name}
+        for pick in cover(axes, 2, self.rng):
+            sizes = {name: self.rng.choice(LAYER_SIZES[space.rank]) for name in space.extents}
+            sizes["batch"] = self.rng.choice((1, 2, 2, 4))
+            options = {name: self.rng.choice(each) for name, each in space.options.items() if len(each) == 2}
+            data = self.rng.choice(("signed", *space.data[:3]))
+            yield self._case({**self._ordinary(), **sizes, **options, "data": data, **pick, **pick["preset"]})
+
+    def _stretched(self, sizes: dict[str, int], others: tuple[int, ...], **fixed: Any) -> Iterator[Pick]:
+        """Endless rows with these sizes, and every other extent one of `others`."""
+        while True:
+            pick = {**self._likely(0.65), **{name: self.rng.choice(others) for name in self.space.extents}}
+            if pick["data"] in ("special", "constant", "minus infinity"):  # these would hide a wrong tail
+                pick["data"] = "signed"
+            if pick.get("groups") in ("depthwise", "multiplier") and max(sizes.values()) > 4096:
+                pick["groups"] = 1
+            yield {**pick, "frugal": max(others) < 3, **fixed, **sizes}
+
+    def block_limits(self) -> Iterator[Case]:
+        """Each size in turn just under, at and over each block and vector width."""
+        for name in (*self.space.extents, *self.space.sized_options):
+            for limit, step in itertools.product(BLOCK_LIMITS, (-1, 0, 1)):
+                others = (2, 3, 4) if limit <= 64 else (1, 2, 2, 3) if limit <= 256 else (1, 2)
+                measure = self.rng.choice(("input", "output")) if name in self.space.spatial else "input"
+                fixed = {"pass": "backward"} if step > 0 else {}
+                yield self._within(200_000, self._stretched({name: limit + step}, others, measure=measure, **fixed))
+
+    def launch_limits(self) -> Iterator[Case]:
+        """Each size in turn around 2^15 and 2^16. A fault there shows past the limit, so those rows do the most."""
+        space = self.space
+        for name in (*space.extents, *space.sized_options):
+            for size in (2**15 - 1, 2**15, 2**15 + 1, 2**16 - 1, 2**16):
+                rows = self._stretched({name: size}, (1,), **{"pass": "forward", "layouts": "contiguous"})
+                yield self._within(200_000, rows)
+            yield from self.past_launch_limit({name: 2**16 + 1})
+        last = space.spatial[-1]
+        pairs = [("batch", "channels"), ("channels", last), ("batch", last), *itertools.pairwise(space.spatial)]
+        pairs += itertools.pairwise(
+            name for name in (*space.extents, *space.sized_options) if name.startswith("output ")
+        )
+        for first, second in pairs:
+            yield from self.past_launch_limit({first: 257, second: 259})
+
+    def past_launch_limit(self, sizes: dict[str, int]) -> Iterator[Case]:
+        measure = "output" if set(sizes) <= set(self.space.spatial) else "input"
+        plain = {"measure": measure, "data": "signed", "dtype": "f32", "pass": "backward", "layouts": "contiguous"}
+        yield self._within(1_500_000, self._stretched(sizes, (1, 2, 2), **plain))
+        other = {"measure": measure, "dtype": self.rng.choice(COMMON_DTYPES), "layouts": "channels_last"}
+        yield self._within(700_000, self._stretched(sizes, (1, 2), **other))
+
+    def neighbours(self) -> Iterator[Case]:
+        """Calls in a row that differ in one choice, for a cache whose key lacks it; and equal calls on new data."""
+        space = self.space
+        sizes = {name: 12 - 2 * space.rank if name in space.spatial else 2 for name in space.extents}
+        varied: Axes = {
+            **space.options,
+            "dtype": COMMON_DTYPES,
+            "layouts": ("contiguous", "channels_last", "transposed"),
+        }
+        varied |= {name: (size + 1, size, size + 2) for name, size in sizes.items()}
+        varied |= {"pass": self.passes, "data": ("signed", "signed")}
+        for name, choices in varied.items():
+            base = {**self._ordinary(), **sizes, **space.sensitive, "salt": self.rng.getrandbits(30)}
+            yield Case(tuple(space.call({**base, name: choice}) for choice in choices[:4]))
+
+    def races(self) -> Iterator[Case]:
+        """Many runs of one call whose outputs share inputs."""
+        sizes = {
+            name: LAYER_SIZES[self.space.rank][1] if name in self.space.spatial else 4 for name in self.space.extents
+        }
+        for dtype, layouts in (("f32", "contiguous"), ("f16", "channels_last")):
+            pick = {**self._ordinary(), **sizes, **self.space.sensitive, "dtype": dtype, "layouts": layouts}
+            yield self._case(pick, RACE_RUNS)
+
+    def sample(self, count: int) -> Iterator[Case]:
+        """A few rows that between them take each common dtype, several layouts and both passes."""
+        axes = {
+            "dtype": ("f32", "f16", "f32", *self.space.dtypes[2:3]),
+            "layouts": JOINT_LAYOUTS[:2] + JOINT_LAYOUTS[3:],
+        }
+        for pick in itertools.islice(cover({**axes, "pass": self.passes[:2]}, 1, self.rng), count):
+            yield self._case({**self._likely(0.4), **pick})
+
+    def fresh(self) -> Case:
+        """One random case, for fuzzing: sizes anywhere, not only at the declared choices."""
+        space, rng = self.space, self.rng
+
+        def picks() -> Iterator[Pick]:
+            while True:
+                pick = self._likely(rng.choice((0, 0.4, 0.8)))
+                pick.update({name: rng.randint(1, 12) for name in space.extents if rng.random() < 0.3})
+                for name in rng.sample([*space.extents, *space.sized_options], rng.choice((0, 1, 1, 2))):
+                    near_limit = rng.choice(BLOCK_LIMITS + LAUNCH_LIMITS) + rng.randint(-2, 2)
+                    pick[name] = rng.choice((near_limit, rng.randint(8, 70), int(2 ** rng.uniform(3, 12))))
+                yield {**pick, "frugal": any(type(size) is int and size > 4096 for size in pick.values())}
+
+        while case_cost(case := self._within(1_000_000, picks())).work > 1_000_000:
+            pass
+        return case

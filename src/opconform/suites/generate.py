@@ -1,0 +1,67 @@
+"""`smoke`, `standard` and `full`, and the endless cases of `fuzz`. All are the same on every machine."""
+
+from __future__ import annotations
+
+import itertools
+import random
+from collections.abc import Callable, Collection, Iterator
+
+from opconform.cases.model import Case
+from opconform.suites.design import Designer
+from opconform.suites.space import Space
+from opconform.suites.spaces import SPACES
+
+
+def _smoke(design: Designer) -> Iterator[Case]:
+    if design.space.is_alias:
+        yield from design.sample(1)
+        return
+    yield from design.sample(4)
+    yield next(design.past_launch_limit({design.rng.choice(list(design.space.extents)): 2**16 + 1}))
+
+
+def _standard(design: Designer) -> Iterator[Case]:
+    if design.space.is_alias:  # on most devices it shares its kernels with the operator that it stands for
+        yield from design.combinations(1)
+        yield from design.plain(40)
+        yield from itertools.islice(design.block_limits(), 2, None, 9)
+        yield from itertools.islice(design.past_launch_limit({"width": 2**16 + 1}), 1)
+        return
+    yield from design.combinations(2)
+    yield from design.clusters()
+    yield from design.plain(20 * len(design.space.tensors))
+    yield from design.layers()
+    yield from design.block_limits()
+    yield from design.launch_limits()
+    yield from design.neighbours()
+    yield from design.races()
+
+
+def _full(design: Designer) -> Iterator[Case]:
+    yield from _standard(design)
+    yield from design.combinations(2 if design.space.is_alias else 3)
+    if design.space.rare_dtypes:
+        yield from design.combinations(2, dtype=design.space.rare_dtypes)
+    for group in (design.layers, design.block_limits, design.launch_limits, design.neighbours):
+        yield from group()  # again, with other choices beside the sizes
+
+
+_RECIPES: dict[str, Callable[[Designer], Iterator[Case]]] = {"smoke": _smoke, "standard": _standard, "full": _full}
+
+
+def spaces_for(ops: Collection[str] | None) -> list[Space]:
+    return [space for space in SPACES if ops is None or space.op in ops]
+
+
+def generate(suite: str, ops: Collection[str] | None = None) -> Iterator[Case]:
+    """Leaving operators out changes no case of the others."""
+    for space in spaces_for(ops):
+        yield from _RECIPES[suite](Designer(space))
+
+
+def fresh_cases(seed: int, ops: Collection[str] | None = None) -> Iterator[Case]:
+    designers = [Designer(space, f"fuzz {seed}") for space in spaces_for(ops)]
+    weights = [1 if each.space.is_alias else 4 * len(each.space.tensors) for each in designers]
+    rng = random.Random(f"fuzz {seed}")
+    while designers:
+        yield rng.choices(designers, weights)[0].fresh()

@@ -1,0 +1,6 @@
+"""The parameter space of each operator, by rank and by mode."""
+
+from opconform.suites.space import Space
+from opconform.suites.spaces import conv, grid, movement, norm, pool, resize
+
+SPACES: list[Space] = [space for module in (conv, pool, movement, norm, resize, grid) for space in module.SPACES]

@@ -1,0 +1,52 @@
+"""Group norm."""
+
+from __future__ import annotations
+
+import math
+import random
+
+from opconform.cases.model import Arguments, Fill
+from opconform.suites.space import BATCHES, SUM_DATA, Pick, Space, input_fill
+
+
+class GroupNormSpace(Space):
+    tensors = ("input", "weight", "bias")
+    data = (*SUM_DATA, "near eps", "constant")
+
+    def __init__(self, rank: int) -> None:
+        super().__init__("group_norm", rank)
+        self.options = {
+            "groups": (2, 1, 3, 8),
+            "affine": ("both", "none", "weight", "bias"),
+            "eps": (1e-5, 1e-3, 0.5, 1e-9),
+        }
+        if rank == 1:
+            self.options["flat"] = (False, True)
+        self.extents["batch"] = BATCHES[:-1]
+        self.sized_options = ("groups",)
+        self.presets = (
+            {},
+            {"affine": "none"},
+            {"groups": 32, "channels": 2},
+            {"groups": 1},
+            {"groups": 16, "channels": 1},
+        )
+
+    def fill(self, name: str, pick: Pick, args: Arguments) -> Fill | None:
+        return (
+            input_fill(pick["data"], pick["dtype"], copies=False) if name == "input" else super().fill(name, pick, args)
+        )
+
+    def arguments(self, pick: Pick, rng: random.Random) -> Arguments:
+        sizes = [pick[name] for name in self.spatial]
+        if pick.get("flat") and sizes[0] < 8:
+            sizes = []
+        groups = 2 if pick.get("frugal") and 2 < pick["groups"] <= 32 else pick["groups"]
+        # F.group_norm refuses a single value to normalise.
+        channels = groups * (pick["channels"] + (pick["batch"] * pick["channels"] * math.prod(sizes) == 1))
+        weight, bias = ((channels,) if pick["affine"] in ("both", name) else None for name in ("weight", "bias"))
+        shape = self.shape(pick, sizes, channels)
+        return {"input": shape, "num_groups": groups, "weight": weight, "bias": bias, "eps": pick["eps"]}
+
+
+SPACES = [GroupNormSpace(rank) for rank in (1, 2, 3)]

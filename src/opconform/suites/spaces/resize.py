@@ -1,0 +1,82 @@
+"""`interpolate` and its older names."""
+
+from __future__ import annotations
+
+import math
+import random
+
+from opconform.cases.model import Arguments
+from opconform.cases.vocabulary import FLOATS
+from opconform.specs.resize import WEIGHTED_MODES
+from opconform.suites.space import BATCHES, COPY_DATA, Pick, Space
+
+_FACTORS = {
+    "double": (2,),
+    "up": (1.3, 1.5, 1.7, 2.5, 2.9),
+    "down": (0.4, 0.6, 0.7, 0.75),
+    "half": (0.5,),
+    "whole": (3, 4),
+    "same": (1,),
+    "far down": (0.1, 0.15, 0.25, 0.3),
+    "one": (0,),
+}
+LINEAR_MODES = {1: "linear", 2: "bilinear", 3: "trilinear"}
+
+
+class ResizeSpace(Space):
+    def __init__(self, mode: str, rank: int, *, antialias: bool = False, op: str = "interpolate") -> None:
+        super().__init__(op, rank, f"{mode} {antialias}")
+        self.mode, self.antialias, self.is_alias = mode, antialias, op != "interpolate"
+        self.options = {"scale": (*_FACTORS, "uneven"), "given": ("size", "scale_factor")}
+        if op == "interpolate":
+            self.options["given"] = ("size", "scale_factor", "recompute")
+        if mode in WEIGHTED_MODES and op != "upsample_bilinear":
+            self.options["align"] = (False, True)
+        if mode.startswith("nearest"):
+            self.data = COPY_DATA
+        if mode.startswith("nearest") or (rank == 2 and mode != "area"):
+            self.dtypes = (*FLOATS, "u8")
+        self.extents["batch"] = BATCHES[:-1]
+        self.sized_options = tuple(f"output {name}" for name in self.spatial)
+        self.presets = ({"given": "scale_factor"}, {"scale": "up"}, {"scale": "down"}, {"scale": "half"})
+        self.sensitive = {"scale": "down" if antialias else "up", "given": "scale_factor", "height": 7, "width": 9}
+
+    def _factor(self, kind: str, size: int, rng: random.Random, frugal: bool) -> float:
+        factor = rng.choice(_FACTORS[rng.choice(list(_FACTORS)) if kind == "uneven" else kind])
+        factor = min(factor, 2 if size > 4096 else 1.5) if frugal else factor
+        if size * factor < 1:
+            factor = 1 if size == 1 else round(1.25 / size, 9)
+        # A scale that leaves a size unchanged, or doubles it under nearest, has no single right answer.
+        whole = math.floor(size * factor) / size
+        return whole if whole == 1 or (whole == 2 and self.mode.startswith("nearest")) else factor
+
+    def arguments(self, pick: Pick, rng: random.Random) -> Arguments:
+        sizes = [pick[name] for name in self.spatial]
+        factors = [self._factor(pick["scale"], size, rng, pick.get("frugal", False)) for size in sizes]
+        natural = [math.floor(size * factor) for size, factor in zip(sizes, factors)]
+        outputs = [pick.get(f"output {name}", out) for name, out in zip(self.spatial, natural)]
+        if self.antialias and outputs[1] == 1 and outputs[0] not in (1, sizes[0]):
+            outputs[1] = 2  # torch's own kernel is wrong there, and with it every backend built on it
+        args: Arguments = {"input": self.shape(pick, sizes)}
+        if pick["given"] == "size" or outputs != natural:
+            args["size"] = tuple(outputs)
+        else:
+            args["scale_factor"] = tuple(factors)
+            args.update({"recompute_scale_factor": True} if pick["given"] == "recompute" else {})
+        if self.op in ("interpolate", "upsample"):
+            args.update(mode=self.mode, align_corners=pick.get("align"))
+        return {**args, "antialias": True} if self.antialias else args
+
+
+SPACES = [
+    *(
+        ResizeSpace(mode, rank)
+        for rank, linear in LINEAR_MODES.items()
+        for mode in ("nearest", "nearest-exact", "area", linear)
+    ),
+    ResizeSpace("bicubic", 2),
+    *(ResizeSpace(mode, 2, antialias=True) for mode in ("bilinear", "bicubic")),
+    *(ResizeSpace(mode, rank, op="upsample") for rank, mode in (*LINEAR_MODES.items(), (2, "nearest"), (2, "bicubic"))),
+    *(ResizeSpace("nearest", rank, op="upsample_nearest") for rank in (1, 2, 3)),
+    ResizeSpace("bilinear", 2, op="upsample_bilinear"),
+]
