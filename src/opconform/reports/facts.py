@@ -1,0 +1,70 @@
+"""What the page, the Markdown summary and the commands all say about a run."""
+
+from __future__ import annotations
+
+from opconform.reports.text import SIMULATED, printable
+from opconform.results.findings import Finding
+from opconform.results.run_info import RunInfo
+
+LINE_LENGTH = 300
+
+
+def clipped(text: str, length: int | None) -> str:
+    """Keeps both ends, since a long message often ends with its cause."""
+    return text if length is None or len(text) <= length else f"{text[: length // 2]} … {text[-length // 2 :]}"
+
+
+def one_line(text: object, length: int | None = LINE_LENGTH) -> str:
+    return clipped(" ".join(printable(text).splitlines()), length)
+
+
+def name_shards(numbers: list[int]) -> str:
+    more = f" and {len(numbers) - 50:,} more" if len(numbers) > 50 else ""
+    return f"shard{'s' if len(numbers) > 1 else ''} {', '.join(map(str, numbers[:50]))}{more}"
+
+
+def gaps(info: RunInfo, total: int) -> list[str]:
+    """What the folder, with its `total` results, lacks of what it should hold."""
+    notes = [f"Missing: {name_shards(info.missing_shards)}."] if info.missing_shards else []
+    if not info.complete:
+        notes.append(f"The run is incomplete: it stopped with {total:,} of {info.planned:,} results.")
+    elif total < info.planned:
+        notes.append(f"The results are truncated: results.jsonl holds {total:,} of {info.planned:,}.")
+    return notes
+
+
+def caveats(info: RunInfo, total: int) -> list[str]:
+    """What a reader must know before trusting the verdict."""
+    notes = [SIMULATED] * info.simulated + gaps(info, total)
+    if info.shard and info.shard[1] > 1:
+        notes.append(f"This is only shard {info.shard[0]} of {info.shard[1]}.")
+    return notes
+
+
+def run_facts(info: RunInfo) -> dict[str, str]:
+    facts = {
+        "Backend": info.backend,
+        "Device": info.device,
+        "Versions": ", ".join(
+            f"{name} {each}" for name, each in {**info.versions, "opconform": info.opconform}.items()
+        ),
+        "Allowed": ", ".join(info.allow) or "no lower precision",
+        "Switches": ", ".join(f"{name}={value}" for name, value in info.switches.items()),
+        "Check": f"{info.check}, seed {info.seed}",
+    }
+    return {name: text for name, text in facts.items() if text}
+
+
+def explanation(finding: Finding) -> list[tuple[str, str]]:
+    rows = [
+        *(("Needs", each) for each in finding.needs),
+        ("Any", ", ".join(finding.irrelevant)),
+        ("Where", finding.where),
+        ("Looks", finding.looks),
+        *(("Note", each) for each in finding.notes),
+    ]
+    return [(label, text) for label, text in rows if text]
+
+
+def unexplained_failures(failures: int, findings: list[Finding]) -> int:
+    return max(0, failures - sum(finding.cases for finding in findings if finding.result.known is None))

@@ -1,0 +1,138 @@
+"""What changed from one run to another."""
+
+from __future__ import annotations
+
+import shlex
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import NamedTuple
+
+from opconform.results.model import Result, Status
+from opconform.results.run_info import RunInfo
+
+#: Much closer: this many times the share of its bound that it used, and at least this much more.
+CLOSER_FACTOR, CLOSER_STEP = 2.0, 0.25
+#: Slower: this many times the old time, plus a margin for the scheduler and the clock.
+SLOWER_FACTOR, SLOWER_MARGIN_SECONDS = 2.0, 0.002
+#: Kernels of microseconds vanish in that margin, but the median over this many cases of an operator is steady.
+MEDIAN_CASES = 20
+
+
+class Kind(Enum):
+    BROKE = auto()
+    FIXED = auto()
+    UNCHECKED = auto()
+    NOW_CHECKED = auto()
+    FAILS_DIFFERENTLY = auto()
+    CLOSER = auto()
+    SLOWER = auto()
+    ONLY_OLD = auto()
+    ONLY_NEW = auto()
+
+
+class Before(NamedTuple):
+    """All that is kept in memory of an old result."""
+
+    status: Status
+    closeness: float | None
+    seconds: float | None
+
+
+class Change(NamedTuple):
+    case: str
+    old: Before | None
+    new: Result | None
+    #: Orders the changes of one kind, the largest first.
+    size: float = 0.0
+
+
+class SlowerOperator(NamedTuple):
+    op: str
+    median: float
+    cases: int
+
+
+@dataclass
+class Diff:
+    changes: dict[Kind, list[Change]] = field(default_factory=lambda: {kind: [] for kind in Kind})
+    slower_operators: list[SlowerOperator] = field(default_factory=list)
+    old_total: int = 0
+    new_total: int = 0
+    new_checked: int = 0
+    shared: int = 0
+    still_failing: int = 0
+
+
+def compare_results(old: Iterable[Result], new: Iterable[Result]) -> Diff:
+    diff = Diff()
+    before: dict[str, Before] = {}
+    for result in old:
+        diff.old_total += 1
+        before[result.case] = Before(result.status, result.closeness, result.device_seconds)
+    unmatched = dict.fromkeys(before)
+    ratios: dict[str, list[float]] = defaultdict(list)
+    for result in new:
+        was = before.get(result.case)
+        unmatched.pop(result.case, None)
+        diff.new_total += 1
+        diff.new_checked += result.status.checked
+        diff.shared += was is not None
+        diff.still_failing += was is not None and was.status.fails and result.status.fails
+        if kind := _status_change(was and was.status, result.status):
+            diff.changes[kind].append(Change(result.case, was, result))
+        elif was and result.status is Status.PASS:
+            share, seconds = result.closeness, result.device_seconds
+            if share and was.closeness is not None and _much_closer(was.closeness, share):
+                diff.changes[Kind.CLOSER].append(Change(result.case, was, result, share))
+            if seconds and was.seconds:
+                ratios[result.op].append(seconds / was.seconds)
+                if seconds >= SLOWER_FACTOR * was.seconds + SLOWER_MARGIN_SECONDS:
+                    diff.changes[Kind.SLOWER].append(Change(result.case, was, result, seconds - was.seconds))
+    diff.changes[Kind.ONLY_OLD] = [Change(case, before[case], None) for case in unmatched]
+    for changes in diff.changes.values():  # the journal's order depends on the workers; short lines make good examples
+        changes.sort(key=lambda change: (-change.size, len(change.case), change.case))
+    for op, each in sorted(ratios.items()):
+        if len(each) >= MEDIAN_CASES and (median := sorted(each)[(len(each) - 1) // 2]) >= SLOWER_FACTOR:
+            diff.slower_operators.append(SlowerOperator(op, median, len(each)))
+    return diff
+
+
+def _much_closer(old: float, new: float) -> bool:
+    return new >= max(CLOSER_FACTOR * old, old + CLOSER_STEP)
+
+
+def _status_change(old: Status | None, new: Status) -> Kind | None:
+    if old is new:
+        return None
+    if new.fails:
+        return Kind.FAILS_DIFFERENTLY if old and old.fails else Kind.BROKE
+    if old is None:
+        return Kind.ONLY_NEW
+    if new is Status.PASS:
+        return Kind.FIXED if old.fails else Kind.NOW_CHECKED
+    return Kind.UNCHECKED
+
+
+def environment_changes(old: RunInfo, new: RunInfo) -> list[tuple[str, str, str]]:
+    """The name, old value and new value of each thing that differs."""
+    ours, theirs = _environment(old), _environment(new)
+    rows = ((name, ours.get(name) or "none", theirs.get(name) or "none") for name in ours | theirs)
+    return [row for row in rows if row[1] != row[2]]
+
+
+def _environment(info: RunInfo) -> dict[str, str]:
+    return {
+        "backend": info.backend,
+        "device": info.device,
+        "simulated": "yes" if info.simulated else "no",
+        "kernels file digest": info.fingerprints.get("kernels", ""),
+        "opconform": info.opconform,
+        **{name: str(value) for name, value in (info.versions | info.switches).items()},
+        "seed": str(info.seed),
+        "check": info.check,
+        "allowed": ", ".join(info.allow),
+        "options": shlex.join(info.rerun_options),
+        "shard": "/".join(map(str, info.shard or ())),
+    }

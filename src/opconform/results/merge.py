@@ -1,0 +1,180 @@
+"""Joins the shards of a run into one results folder."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from opconform.errors import UsageError
+from opconform.results.findings import Finding
+from opconform.results.folder import REPRO, ResultsFolder
+from opconform.results.model import Result
+from opconform.results.run_info import RunInfo
+from opconform.results.summary import Summary
+
+#: The key under which a merged folder that lacks shards remembers how many the run has, to take the rest later.
+_SHARD_COUNT = "shards"
+_SCRIPT = re.compile(rf"{REPRO}/\w[\w.-]*\.py")
+
+
+def script_path(finding: Finding) -> str | None:
+    """Its script, unless the stored path leads anywhere but into the folder's own scripts."""
+    return finding.repro if isinstance(finding.repro, str) and _SCRIPT.fullmatch(finding.repro) else None
+
+
+@dataclass
+class Part:
+    """A results folder that has been read to its end, so that damage shows before anything is written."""
+
+    folder: ResultsFolder
+    info: RunInfo
+    summary: Summary
+    findings: list[Finding]
+    #: The shards that it holds, of how many. A whole run is the only shard of one.
+    shards: set[int]
+    count: int
+
+    @classmethod
+    def read(cls, folder: ResultsFolder) -> Part:
+        info = folder.info()
+        match info.shard, info.fingerprints.get(_SHARD_COUNT, "1"):
+            case [int(number), int(count)], _ if 1 <= number <= count:
+                shards = {number}
+            case None, str(stored) if re.fullmatch(r"[1-9]\d{0,5}", stored):
+                count = int(stored)
+                shards = {number for number in range(1, count + 1) if number not in info.missing_shards}
+            case _:
+                raise UsageError(f"{folder.path} is damaged: its run.json does not say which shard it is")
+        return cls(folder, info, Summary(folder.results()), folder.findings(), shards, count)
+
+    @property
+    def finished(self) -> bool:
+        return self.info.complete and self.summary.total >= self.info.planned
+
+
+def missing_shards(parts: Sequence[Part]) -> list[int]:
+    return sorted(set(range(1, parts[0].count + 1)).difference(*(part.shards for part in parts)))
+
+
+def choose_parts(parts: Sequence[Part], warn: Callable[[str], None]) -> list[Part]:
+    """Each shard once, in order. Refuses folders that are not parts of one run."""
+    first = parts[0]
+    for part in parts[1:]:
+        names = f"{first.folder.path} and {part.folder.path}"
+        if changes := first.info.differences(part.info) + ["number of shards"] * (first.count != part.count):
+            raise UsageError(f"{names} are not parts of one run: they differ in {', '.join(changes)}")
+        if part.count == 1 and part.info != first.info:
+            raise UsageError(f"{names} are two whole runs, not shards of one; `opconform diff` compares them")
+    chosen: list[Part] = []
+    # Of two finished attempts at a shard, the one with more failures counts: a retry must not hide a flaky kernel.
+    for part in sorted(parts, key=lambda p: (-len(p.shards), not p.finished, -p.summary.failures, -p.summary.total)):
+        rivals = [other for other in chosen if other.shards & part.shards]
+        if not rivals:
+            chosen.append(part)
+        elif part.shards <= rivals[0].shards:
+            warn(f"the same cases were given twice: using {rivals[0].folder.path}, and leaving out {part.folder.path}")
+        else:
+            raise UsageError(
+                f"{rivals[0].folder.path} and {part.folder.path} share some of their shards; give the shards themselves"
+            )
+    return sorted(chosen, key=lambda part: sorted(part.shards))
+
+
+def merge(parts: Sequence[Part], out: ResultsFolder, warn: Callable[[str], None]) -> tuple[RunInfo, Summary]:
+    """Writes all but the reports. `parts` come from `choose_parts`, and `out` is locked and is none of them."""
+    info, summary = _merged_info(parts), Summary()
+    findings, scripts = _merged_findings(parts, warn)
+
+    def counted() -> Iterator[Result]:
+        for part in parts:
+            for result in part.folder.results():
+                summary.add(result)
+                yield result
+
+    out.start(replace(info, complete=False))
+    out.write_results(counted())
+    for name, text in scripts.items():
+        with out.replacing(name) as file:
+            file.write(text)
+    out.write_findings(findings)
+    info.counts = summary.count_table()
+    out.write_info(info)
+    return info, summary
+
+
+def _merged_info(parts: Sequence[Part]) -> RunInfo:
+    infos, missing = [part.info for part in parts], missing_shards(parts)
+    first = infos[0]
+    fingerprints = {name: digest for name, digest in first.fingerprints.items() if name != _SHARD_COUNT}
+    devices = dict.fromkeys(name for info in infos for name in info.backend.split(","))
+    # An entry is stale only if no shard needed it, which a missing shard may have.
+    stale = [entry for entry in first.stale_expectations if all(entry in info.stale_expectations for info in infos)]
+    return replace(
+        first,
+        backend=first.backend if first.backend.endswith(".py") else ",".join(devices),
+        device=", ".join(dict.fromkeys(name for info in infos for name in info.device.split(", "))),
+        simulated=any(info.simulated for info in infos),
+        allow=sorted({kind for info in infos for kind in info.allow}),
+        command="\n".join(info.command for info in infos),
+        shard=None,
+        missing_shards=missing,
+        fingerprints=fingerprints | ({_SHARD_COUNT: str(parts[0].count)} if missing else {}),
+        planned=sum(info.planned for info in infos),
+        complete=all(part.finished for part in parts),
+        stale_expectations=[] if missing else stale,
+        started=min(info.started for info in infos),
+        seconds=round(sum(info.seconds for info in infos), 2),
+    )
+
+
+def _merged_findings(parts: Sequence[Part], warn: Callable[[str], None]) -> tuple[list[Finding], dict[str, str]]:
+    """The findings, and the text of their scripts by path."""
+    groups: list[list[tuple[Finding, str | None]]] = []
+    for part in parts:
+        earlier = list(groups)  # what one shard told apart by experiment stays apart
+        for finding in part.findings:
+            group = next((group for group in earlier if _same_fault(group[0][0], finding)), None)
+            if group is None:
+                groups.append(group := [])
+            group.append((finding, _read_script(part, finding, warn)))
+    findings: list[Finding] = []
+    scripts: dict[str, str] = {}
+    for group in groups:
+        best, script = min(group, key=lambda each: (each[1] is None, len(each[0].case)))
+        path = None
+        if script is not None:
+            path = str(best.repro)
+            if scripts.get(path, script) != script:
+                path = path.replace("/", f"/finding{len(findings) + 1}_")
+            scripts[path] = script
+        patterns = [pattern for finding, _ in group for pattern in finding.patterns]
+        merged = replace(
+            best,
+            repro=path,
+            cases=sum(finding.cases for finding, _ in group),
+            members=[case for finding, _ in group for case in finding.members],
+            patterns=[pattern for at, pattern in enumerate(patterns) if pattern not in patterns[:at]],
+        )
+        findings.append(merged)
+    return sorted(findings, key=lambda finding: -finding.cases), scripts
+
+
+def _same_fault(one: Finding, other: Finding) -> bool:
+    """They fail in the same way, and shrank to one case or have one explanation."""
+    kinds = [(f.result.op, f.result.status, f.result.symptom, f.result.tensor) for f in (one, other)]
+    explanations = [(sorted(f.needs), sorted(f.irrelevant), f.where, f.looks) for f in (one, other)]
+    return kinds[0] == kinds[1] and (one.case == other.case or (bool(one.needs) and explanations[0] == explanations[1]))
+
+
+def _read_script(part: Part, finding: Finding, warn: Callable[[str], None]) -> str | None:
+    if finding.repro is None:
+        return None
+    root, name = part.folder.path, script_path(finding)
+    try:
+        if name and (root / name).resolve().is_relative_to(root.resolve()):
+            return (root / name).read_text(encoding="utf-8")
+    except (OSError, ValueError):
+        pass
+    warn(f"{root} has no readable script {finding.repro}; its finding is kept without one")
+    return None
