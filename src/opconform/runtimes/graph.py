@@ -1,0 +1,73 @@
+"""A small ONNX model, written in ONNX's text syntax so that a repro script shows exactly what ran."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from opconform.cases.model import Call
+from opconform.cases.vocabulary import DTYPES
+
+IR_VERSION, OPSET = 10, 22
+#: Tensors that are constants of the model, as in a deployed one: runtimes keep other kernels for constant weights.
+PARAMETERS = ("weight", "bias")
+
+ONNX_TYPES = {
+    "f64": "double", "f32": "float", "f16": "float16", "bf16": "bfloat16",
+    "i64": "int64", "i32": "int32", "i16": "int16", "i8": "int8", "u8": "uint8",
+}  # fmt: skip
+_HALF_CODES = {"f16": 10, "bf16": 16}  # TensorProto's
+
+
+class Graph:
+    """The inputs are the call's tensors, by their parameters' names. Output shapes are left to the runtime."""
+
+    def __init__(self, call: Call) -> None:
+        self.call = call
+        self._constants: list[str] = []
+        self._nodes: list[tuple[list[str], str]] = []
+
+    def constant(self, name: str, values: Sequence[float], dtype: str = "i64", *, scalar: bool = False) -> str:
+        """`values` must be exact in `dtype`. Halves are cast from float32, since the syntax would take their bits."""
+        stored = "f32" if dtype in _HALF_CODES else dtype
+        spelled = ", ".join(repr(float(value) if DTYPES[dtype].is_float else value) for value in values)
+        self._constants.append(f"{_type(stored, () if scalar else [len(values)])} {name} = {{{spelled}}}")
+        return name if stored == dtype else self.node("Cast", name, to=_HALF_CODES[dtype])
+
+    def node(self, op: str, *inputs: str, **attributes: Any) -> str:
+        return self.multiple(1, op, *inputs, **attributes)[0]
+
+    def multiple(self, count: int, op: str, *inputs: str, **attributes: Any) -> list[str]:
+        """A node with `count` outputs. Attributes that are None are left out."""
+        outputs = [f"t{len(self._nodes)}{'_' * position}" for position in range(count)]
+        spelled = ", ".join(f"{name} = {_attribute(value)}" for name, value in attributes.items() if value is not None)
+        self._nodes.append((outputs, f"{op}{f' <{spelled}>' * bool(spelled)} ({', '.join(inputs)})"))
+        return outputs
+
+    def text(self, results: Sequence[str]) -> str:
+        """The model whose outputs are `results`: the operator's output, then any indices."""
+        tensors = self.call.tensors
+        inputs = [f"{_type(spec.dtype, spec.shape)} {name}" for name, spec in tensors.items()]
+        types = (ONNX_TYPES[self.call.input.dtype], "int64")
+        outputs = [f"{dtype}[] {name}" for dtype, name in zip(types, results)]
+        lines = [
+            f'<ir_version: {IR_VERSION}, opset_import: ["" : {OPSET}]>',
+            f"{self.call.op} ({', '.join(inputs)}) => ({', '.join(outputs)})",
+            *([f"<{', '.join(self._constants)}>"] if self._constants else []),
+            "{",
+            *(f"    {', '.join(names)} = {node}" for names, node in self._nodes),
+            "}",
+        ]
+        return "\n".join(lines)
+
+
+def _type(dtype: str, shape: Sequence[int]) -> str:
+    return ONNX_TYPES[dtype] + (f"[{','.join(map(str, shape))}]" if shape else "")
+
+
+def _attribute(value: Any) -> str:
+    if isinstance(value, str):
+        return f'"{value}"'
+    if isinstance(value, (tuple, list)):
+        return f"[{', '.join(map(str, value))}]"
+    return repr(int(value) if isinstance(value, bool) else value)

@@ -1,0 +1,97 @@
+"""`torch.compile` with Inductor, forward and backward, on any torch device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from importlib import import_module
+from typing import Any
+
+import torch
+import torch._dynamo
+import torch._functorch.config
+import torch._inductor.config
+
+from opconform.backends import clock
+from opconform.backends.base import Description, Script, Unsupported
+from opconform.backends.functions import Functions
+from opconform.backends.registry import open_backend
+from opconform.cases.model import Call
+from opconform.errors import BackendUnavailable, describe_error
+from opconform.numerics.allowances import Allowances
+from opconform.ops.invoke import Kernel, split_arguments, torch_function
+
+
+class Inductor(Functions):
+    def __init__(self, device: str, allow: Allowances) -> None:
+        try:
+            kind = "npu" if device.partition(":")[0] == "npu" else torch.device(device).type
+        except RuntimeError:
+            raise BackendUnavailable(f"{device!r} is no torch device; write inductor:cpu or inductor:cuda") from None
+        super().__init__(torch_function, open_backend(device, allow), "Inductor")
+        self._versions = _toolchain(kind)
+        self._compiled: tuple[Call, Kernel] | None = None
+        self._compiling = ExitStack()
+        self._ran_compiled = False
+
+    def describe(self) -> Description:
+        host = super().describe()
+        return replace(host, versions={**host.versions, **self._versions})
+
+    def _compile(self, graph: Any, example_inputs: list[Any]) -> Callable[..., Any]:
+        """Inductor as a backend for Dynamo, with the clock started again where the generated code takes over."""
+        compiled = torch._dynamo.lookup_backend("inductor")(graph, example_inputs)
+
+        def run(*args: Any) -> Any:
+            self._compiling.close()
+            self._ran_compiled = True
+            return compiled(*args)
+
+        return run
+
+    def run(self, call: Call, arguments: dict[str, Any]) -> Any:
+        positional, keywords = split_arguments(call.op, arguments)
+        self._ran_compiled = False
+        with (
+            self._compiling,
+            torch._dynamo.config.patch(suppress_errors=False),
+            torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
+            torch._inductor.config.patch(compile_threads=1),
+        ):
+            self._compiling.enter_context(clock.untimed())
+            if self._compiled is None or self._compiled[0] != call:
+                torch._dynamo.reset()  # past a few recompilations it would give up on the function
+                kernel = torch.compile(self.kernel(call), backend=self._compile, fullgraph=True, dynamic=False)
+                self._compiled = call, kernel
+            try:
+                result = self._compiled[1](*positional, **keywords)
+            except torch._dynamo.exc.Unsupported as error:
+                if call.rejects:
+                    raise
+                raise Unsupported(f"Dynamo cannot trace this call: {str(error).strip().splitlines()[0]}") from error
+        if not self._ran_compiled:
+            raise Unsupported("torch.compile ran this call without compiling it")
+        return result
+
+    def script(self, call: Call) -> Script:
+        function = {
+            "constant_pad_nd": "torch.constant_pad_nd",
+            "npu_convolution": "F.conv3d" if len(call.input.shape) == 5 else "F.conv2d",
+        }.get(call.op, f"F.{call.op}")
+        return replace(self._host.script(call), function=f"torch.compile({function}, fullgraph=True, dynamic=False)")
+
+
+def _toolchain(device_type: str) -> dict[str, str]:
+    """The version of what compiles the generated code."""
+    if not torch._dynamo.is_dynamo_supported():
+        raise BackendUnavailable(f"torch {torch.__version__} cannot compile on this Python")
+    try:
+        if device_type == "cpu":
+            builder = import_module("torch._inductor.cpp_builder")
+            version = builder.get_compiler_version_info(builder.get_cpp_compiler())
+            return {"c++": next((line for line in version.split("_") if " version " in line), version[:80]).strip()}
+        return {"triton": import_module("triton").__version__} if device_type in ("cuda", "xpu") else {}
+    except Exception as error:
+        tool = "a C++ compiler" if device_type == "cpu" else "Triton"
+        raise BackendUnavailable(f"Inductor needs {tool} on {device_type}: {describe_error(error, 300)}") from None

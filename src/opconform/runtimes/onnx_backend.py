@@ -1,0 +1,146 @@
+"""What the runtimes that take ONNX models have in common."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import onnx
+import torch
+from torch import Tensor
+
+from opconform.backends import clock
+from opconform.backends.base import Backend, Script, Unsupported
+from opconform.cases.model import Call
+from opconform.errors import describe_error
+from opconform.runtimes.graph import ONNX_TYPES, OPSET, PARAMETERS
+from opconform.runtimes.mapping import model_text
+
+#: A loaded model. It takes dense inputs by name.
+Session = Callable[[dict[str, Tensor]], list[Tensor]]
+
+#: A serialised model holds 2 GiB at most, so larger weights are passed as inputs.
+LARGEST_CONSTANT = 2**29
+
+_SCRIPT = '''\
+{imports}
+
+
+def onnx_kernel(text):
+    """The model as a function. It takes the call's tensors; the other arguments are in its nodes."""
+
+    def kernel(*args, **kwargs):
+        model = onnx.parser.parse_model(text)
+        tensors = [each.detach().contiguous() for each in (*args, *kwargs.values()) if torch.is_tensor(each)]
+        feeds = dict(zip([each.name for each in model.graph.input], tensors))
+{freeze}{run}
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    return kernel
+'''
+_FREEZE = f"""\
+        for each in [each for each in model.graph.input if each.name in {PARAMETERS}]:  # as constants
+            tensor, kind = feeds.pop(each.name), each.type.tensor_type.elem_type
+            data = tensor.view(torch.uint8).numpy().tobytes()
+            model.graph.initializer.append(onnx.helper.make_tensor(each.name, kind, tensor.shape, data, raw=True))
+            model.graph.input.remove(each)
+"""
+
+
+class OnnxBackend(Backend):
+    """Forward only: autograd does not track the results, so a backward pass is reported as unsupported."""
+
+    host_copies = 4.0  # a dense copy, and the runtime's own in float32 and in its layout
+
+    def __init__(self) -> None:
+        self._loaded: tuple[object, Session] | None = None
+
+    def load(self, call: Call, model: bytes) -> Session:
+        raise NotImplementedError
+
+    def script_parts(self, call: Call) -> tuple[list[str], list[str]]:
+        """Lines that import the runtime, and lines that turn `model` and `feeds` into the list `outputs`."""
+        raise NotImplementedError
+
+    def require(self, call: Call) -> None:
+        checked_text(call)
+
+    def run(self, call: Call, arguments: dict[str, Any]) -> Any:
+        text = checked_text(call)
+        feeds = {name: arguments[name].detach().contiguous() for name in call.tensors}
+        frozen = [name for name in PARAMETERS if name in feeds and feeds[name].nbytes <= LARGEST_CONSTANT]
+        constants = {name: _raw(feeds.pop(name)) for name in frozen}
+        key = (text, constants, torch.get_num_threads())
+        if self._loaded is None or self._loaded[0] != key:
+            self._loaded = None  # frees the last model first
+            with clock.untimed():
+                self._loaded = key, self.load(call, _serialised(text, constants))
+        outputs = self._loaded[1](feeds)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def script(self, call: Call) -> Script:
+        imports, run = self.script_parts(call)
+        setup = _SCRIPT.format(
+            imports="\n".join(imports),
+            freeze=_FREEZE if set(PARAMETERS) & set(call.tensors) else "",
+            run="\n".join(8 * " " + line for line in run),
+        )
+        return Script(setup.strip(), f'onnx_kernel("""\n{checked_text(call)}\n""")')
+
+
+@lru_cache(maxsize=8)
+def checked_text(call: Call) -> str:
+    """The model for `call`: a valid one, or for `rejects(...)` one that ONNX forbids. Otherwise `Unsupported`."""
+    try:
+        text = model_text(call)
+        model = onnx.parser.parse_model(text)
+    except Unsupported:
+        raise
+    except Exception as error:
+        if call.rejects:  # our own refusal must not pass for the runtime's
+            raise Unsupported("these arguments have no ONNX form") from error
+        raise
+    _check_dtype(call, model)
+    if call.rejects:
+        if not _is_forbidden(model):
+            raise Unsupported("ONNX's own checks let this call through, so a runtime need not reject it")
+    elif call.op != "grid_sample" and len({tensor.dtype for tensor in call.tensors.values()}) > 1:
+        raise Unsupported("ONNX needs one dtype for all of this operator's tensors")
+    return text
+
+
+def _check_dtype(call: Call, model: onnx.ModelProto) -> None:
+    name = ONNX_TYPES[call.input.dtype]
+    for node in model.graph.node:
+        if f"tensor({name})" not in onnx.defs.get_schema(node.op_type, OPSET).inputs[0].types:
+            raise Unsupported(f"ONNX's {node.op_type} does not take {name}")
+
+
+def _is_forbidden(model: onnx.ModelProto) -> bool:
+    try:
+        onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
+    except onnx.shape_inference.InferenceError:
+        return True
+    return False
+
+
+def _raw(tensor: Tensor) -> bytes:
+    return tensor.flatten().view(torch.uint8).numpy().tobytes() if tensor.numel() else b""
+
+
+def _serialised(text: str, constants: dict[str, bytes]) -> bytes:
+    model = onnx.parser.parse_model(text)
+    for each in [each for each in model.graph.input if each.name in constants]:
+        kind = each.type.tensor_type
+        dims = [dim.dim_value for dim in kind.shape.dim]
+        model.graph.initializer.add(name=each.name, data_type=kind.elem_type, dims=dims, raw_data=constants[each.name])
+        model.graph.input.remove(each)
+    return model.SerializeToString()
+
+
+def raise_if_declined(error: Exception, call: Call, declines: re.Pattern[str]) -> None:
+    """Runtimes raise the same type for a missing feature as for a bug. `declines` finds the words for the first."""
+    if not call.rejects and (found := declines.search(describe_error(error, 10_000))):
+        raise Unsupported(found.group()) from error

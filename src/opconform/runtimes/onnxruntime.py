@@ -1,0 +1,142 @@
+"""ONNX Runtime, on one execution provider."""
+
+from __future__ import annotations
+
+import ctypes
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import onnx
+import onnxruntime as ort
+import torch
+from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as NoKernel
+from torch import Tensor
+
+from opconform.backends.base import Description, Fallback, Unsupported
+from opconform.cases.model import Call
+from opconform.errors import BackendUnavailable, describe_error, suggest
+from opconform.language import parse_case
+from opconform.numerics.allowances import TF32, Allowances
+from opconform.runtimes.mapping import model_text
+from opconform.runtimes.onnx_backend import OnnxBackend, Session, raise_if_declined
+
+SUFFIX = "ExecutionProvider"
+CPU = "CPU" + SUFFIX
+NO_CPU_FALLBACK = ("session.disable_cpu_ep_fallback", "1")
+FATAL_ONLY = 4  # errors are raised too
+
+_DECLINES = re.compile(r"NOTHINGYET")
+
+
+class OnnxRuntime(OnnxBackend):
+    """`name` is a provider, with or without its suffix, in any letter case, and optionally `:DEVICE_INDEX`."""
+
+    def __init__(self, name: str, allow: Allowances) -> None:
+        super().__init__()
+        name, _, index = name.partition(":")
+        self._provider, self._allow = _find_provider(name), allow
+        if index and (not index.isdecimal() or self._provider == CPU):
+            raise BackendUnavailable(f"{self._provider} has no device {index!r}")
+        self._device = {"device_id": index} if index else {}
+        probe = parse_case("avg_pool2d(f32[1,1,2,2], 2)").last
+        try:
+            model = onnx.parser.parse_model(model_text(probe)).SerializeToString()
+            started = self._session(probe, model, alone=False).get_providers()
+        except Exception as error:
+            raise BackendUnavailable(f"{self._provider} cannot start: {describe_error(error, 500)}") from None
+        if self._provider not in started:  # onnxruntime only logs this, and goes on with the CPU
+            raise BackendUnavailable(f"{self._provider} cannot start: its libraries or its device are missing")
+
+    def describe(self) -> Description:
+        versions = {"onnxruntime": ort.__version__, "onnx": onnx.__version__}
+        return Description(f"ONNX Runtime, {self._provider}", versions, self._provider_options(""))
+
+    def _provider_options(self, op: str) -> dict[str, str]:
+        """Two providers lower the precision of float32 by default."""
+        if self._provider == "CUDA" + SUFFIX:
+            return {**self._device, "use_tf32": str(int(TF32 in self._allow.for_operator(op)))}
+        if self._provider == "CANN" + SUFFIX:
+            return {**self._device, "precision_mode": "must_keep_origin_dtype"}
+        return self._device
+
+    def _session(self, call: Call, model: bytes, *, alone: bool) -> Any:
+        options = ort.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), FATAL_ONLY
+        options.enable_cpu_mem_arena = False  # an arena would hand back memory that holds the last, right result
+        if alone and self._provider != CPU:
+            options.add_session_config_entry(*NO_CPU_FALLBACK)
+        providers = [(self._provider, self._provider_options(call.op))]
+        return ort.InferenceSession(model, options, providers, enable_fallback=False)
+
+    @contextmanager
+    def running(self, call: Call) -> Iterator[None]:
+        try:
+            yield
+        except NoKernel as error:
+            raise Unsupported(f"{call.input.dtype}: {str(error).rpartition('NOT_IMPLEMENTED : ')[2]}") from error
+        except Exception as error:
+            if "fallback to CPU EP has been explicitly disabled" in str(error):
+                raise Fallback(f"{self._provider} leaves a node of this call to the CPU") from error
+            raise_if_declined(error, call, _DECLINES)
+            raise
+
+    def load(self, call: Call, model: bytes) -> Session:
+        session = self._session(call, model, alone=True)
+
+        def run(feeds: dict[str, Tensor]) -> list[Tensor]:
+            values = {name: _to_value(tensor) for name, tensor in feeds.items()}
+            return [_to_tensor(value) for value in session.run_with_ort_values(None, values)]
+
+        return run
+
+    def script_parts(self, call: Call) -> tuple[list[str], list[str]]:
+        imports = ["import os", 'os.environ["ORT_DISABLE_TELEMETRY"] = "1"', "import onnx", "import onnxruntime as ort"]
+        options = self._provider_options(call.op)
+        providers = [(self._provider, options) if options else self._provider]
+        run = [
+            "options = ort.SessionOptions()",
+            "options.intra_op_num_threads = torch.get_num_threads()",
+            *([f"options.add_session_config_entry{NO_CPU_FALLBACK}"] if self._provider != CPU else []),
+            f"session = ort.InferenceSession(model.SerializeToString(), options, {providers})",
+        ]
+        if any(tensor.dtype == "bf16" for tensor in call.tensors.values()):  # which NumPy lacks
+            run += [
+                "values = {name: ort.OrtValue.from_dlpack(each) for name, each in feeds.items()}",
+                "outputs = [torch.from_dlpack(each) for each in session.run_with_ort_values(None, values)]",
+            ]
+        else:
+            run += [
+                "arrays = {name: each.numpy() for name, each in feeds.items()}",
+                "outputs = [torch.from_numpy(each) for each in session.run(None, arrays)]",
+            ]
+        return imports, run
+
+
+def _find_provider(name: str) -> str:
+    known = {provider.removesuffix(SUFFIX).lower(): provider for provider in ort.get_all_providers()}
+    key = name.lower().removesuffix(SUFFIX.lower())
+    if key not in known:
+        raise BackendUnavailable(f"onnxruntime has no provider {name!r}; {suggest(key, known)}")
+    if known[key] not in ort.get_available_providers():
+        package = {"cuda": "onnxruntime-gpu", "tensorrt": "onnxruntime-gpu", "cann": "onnxruntime-cann"}.get(key)
+        advice = f"install {package} in its place" if package else f"it has {', '.join(ort.get_available_providers())}"
+        raise BackendUnavailable(f"this build of onnxruntime lacks {known[key]}; {advice}")
+    return known[key]
+
+
+def _to_value(tensor: Tensor) -> Any:
+    if tensor.dtype == torch.bfloat16:
+        bits = tensor.view(torch.uint16).numpy()
+        return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, onnx.TensorProto.BFLOAT16)
+    return ort.OrtValue.ortvalue_from_numpy(tensor.numpy())
+
+
+def _to_tensor(value: Any) -> Tensor:
+    if value.element_type() != onnx.TensorProto.BFLOAT16:
+        return torch.from_numpy(value.numpy())
+    tensor = torch.empty(value.shape(), dtype=torch.bfloat16)
+    if tensor.numel():
+        ctypes.memmove(tensor.data_ptr(), value.data_ptr(), tensor.nbytes)
+    return tensor

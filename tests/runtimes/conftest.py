@@ -1,0 +1,3 @@
+from opconform.runtimes.entry import silence_telemetry
+
+silence_telemetry()
