@@ -18,6 +18,9 @@ HARNESS_SETTINGS = Settings(hf32_rounds=True)
 
 
 class SimBackend(NpuBackend):
+    allocates_on_host = True
+    host_copies = 4.0  # on each side, and widened to float32
+
     def __init__(
         self, index: int = 0, allow: Allowances = NOTHING_ALLOWED, settings: Settings = HARNESS_SETTINGS
     ) -> None:

@@ -29,6 +29,7 @@ def publish() -> ModuleType:
         del sys.modules[name]  # what a failed import of the real package left behind
 
     casts = {"npu_format_cast": formats.npu_format_cast, "npu_format_cast_": formats.npu_format_cast_}
+    operators = {name: vendor.overridable(operator) for name, operator in vendor.OPERATORS.items()}
     root = _add(
         NAME,
         __version__=f"{__version__}+simulated",
@@ -36,8 +37,9 @@ def publish() -> ModuleType:
         Format=formats.Format,
         get_npu_format=formats.get_npu_format,
         **casts,
-        **vendor.OPERATORS,
+        **operators,
     )
+    _publish_in_torch_ops({**casts, **operators, "get_npu_format": formats.get_npu_format})
     for name, method in {**casts, "npu_transpose": vendor.npu_transpose}.items():
         setattr(torch.Tensor, name, method)
 
@@ -54,6 +56,13 @@ def publish() -> ModuleType:
     _add(f"{NAME}.testing.decorator", **_contents(decorator))
     _add(f"{NAME}.testing.common_distributed", skipIfUnsupportMultiNPU=common_utils.skipIfUnsupportMultiNPU)
     return root
+
+
+def _publish_in_torch_ops(operators: dict[str, Any]) -> None:
+    """`torch.ops.npu.NAME` is another spelling of `torch_npu.NAME`."""
+    namespace = ModuleType("torch.ops.npu")
+    vars(namespace).update(operators, __getattr__=_missing_operator)
+    vars(torch.ops)["npu"] = namespace
 
 
 def _contents(module: ModuleType) -> dict[str, Any]:
@@ -90,6 +99,7 @@ def _missing_operator(name: str) -> Callable[..., NoReturn]:
         raise AttributeError(f"the simulated torch_npu has no attribute {name!r}")
 
     def skip(*args: Any, **kwargs: Any) -> NoReturn:
-        raise unittest.SkipTest(f"torch_npu.{name} is a vendor operator that the simulator does not have")
+        state.missing.append(f"torch_npu.{name} is a vendor operator that the simulator does not have")
+        raise unittest.SkipTest(state.missing[-1])
 
     return skip

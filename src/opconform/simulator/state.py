@@ -26,6 +26,8 @@ class State:
     options: dict[str, str] = field(default_factory=dict)
     error: str | None = None
     warned: set[str] = field(default_factory=set)
+    #: Why calls were skipped, for a test runner to read: the test may have caught the exception.
+    missing: list[str] = field(default_factory=list)
 
     def switch(self, option: str, on: bool) -> None:
         self.options[option] = "enable" if on else "disable"

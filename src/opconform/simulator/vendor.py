@@ -2,13 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function
 
 Ints = Sequence[int]
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
+
+
+def overridable(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, which a `TorchFunctionMode` then sees whole, as it sees torch_npu's real operators."""
+
+    @wraps(function)
+    def dispatch(*args: Any, **kwargs: Any) -> Any:
+        operands = (*args, *kwargs.values())
+        if has_torch_function(operands):
+            return handle_torch_function(function, operands, *args, **kwargs)
+        return function(*args, **kwargs)
+
+    return dispatch
 
 
 def _per_axis(values: Ints, input: Tensor) -> list[int]:

@@ -1,0 +1,1 @@
+"""Runs torch_npu test files unchanged, for `opconform test`."""

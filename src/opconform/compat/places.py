@@ -1,0 +1,45 @@
+"""Tells the user's code from the libraries', to say where something happened."""
+
+from __future__ import annotations
+
+import os
+import sys
+import traceback
+from functools import cache
+from pathlib import Path
+from types import FrameType
+
+import torch
+
+import opconform
+from opconform.compat.model import Place
+
+_LIBRARIES = tuple(os.path.dirname(str(module.__file__)) + os.sep for module in (os, torch, opconform))
+_INSTALLED = {"site-packages", "dist-packages"}
+
+#: The test file's full path, and the path as the user gave it.
+given_names: dict[str, str] = {}
+
+
+@cache
+def is_users(file: str) -> bool:
+    return file in given_names or not (file.startswith(("<", *_LIBRARIES)) or _INSTALLED & set(Path(file).parts))
+
+
+def place_at(file: str, line: int | None) -> Place:
+    return Place(given_names.get(file, file), line or 1)
+
+
+def here() -> Place:
+    """The innermost line of the user's code."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and not is_users(frame.f_code.co_filename):
+        frame = frame.f_back
+    return place_at(frame.f_code.co_filename, frame.f_lineno) if frame else Place("?", 0)
+
+
+def users_traceback(error: BaseException) -> str:
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users(frame.filename)]
+    return "\n".join(
+        f"{place_at(frame.filename, frame.lineno)}: in {frame.name}\n    {frame.line}" for frame in frames[-8:]
+    )

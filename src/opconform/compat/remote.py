@@ -1,0 +1,103 @@
+"""The backend's side of a routed call. It keeps nothing: a backward pass runs its forward pass again."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+from opconform.backends import clock
+from opconform.backends.base import Backend, Fallback, Unsupported
+from opconform.cases.model import GRADIENT, Call, Grad
+from opconform.cases.vocabulary import NPU_FORMATS
+from opconform.compat.model import Reply, Request
+from opconform.engine.machine import core_count
+from opconform.engine.settings import Settings
+from opconform.errors import describe_error
+from opconform.specs import get_spec, make_call, replace_call
+from opconform.specs.cost import call_cost
+from opconform.specs.resize import Resize
+from opconform.tensors.buffers import same_bits
+
+#: The exceptions that tests expect of torch. Any other arrives as a RuntimeError.
+_KINDS = (ValueError, TypeError, IndexError, AssertionError)
+
+
+class _Malformed(Exception):
+    pass
+
+
+def serve(backend: Backend, settings: Settings, request: Request) -> Reply:
+    buffers = torch.load(request.path, weights_only=True)
+    torch.set_num_threads(core_count() if call_cost(request.call).large else 1)
+    clock.start()
+    try:
+        call = replace_call(request.call, grad=Grad(wrt=request.wrt)) if request.wrt else request.call
+        call = _supported(backend, call)
+        with backend.running(call):
+            results = _run(backend, call, request, buffers)
+    except (NotImplementedError, Fallback) as error:
+        return Reply("unsupported", str(error)[:300] or f"its {request.call.op} raised NotImplementedError")
+    except _Malformed as error:
+        return Reply("wrong", str(error))
+    except Exception as error:
+        kind = next((kind for kind in _KINDS if isinstance(error, kind)), RuntimeError)
+        return Reply("raised", str(error) if type(error) is kind else describe_error(error), kind.__name__)
+    finally:
+        clock.stop()
+    torch.save(results, request.path)
+    return Reply("done")
+
+
+def _supported(backend: Backend, call: Call) -> Call:
+    """The call, under its other name if the backend lacks this one."""
+    try:
+        backend.require(call)
+    except NotImplementedError:
+        if twin := _twin(call):
+            with suppress(NotImplementedError):
+                backend.require(twin)
+                return twin
+        raise
+    return call
+
+
+def _twin(call: Call) -> Call | None:
+    spec, args = get_spec(call.op), dict(call.args)
+    if call.op == "npu_convolution":
+        op = "conv3d" if len(args["weight"].shape) == 5 else "conv2d"
+    elif call.op == "constant_pad_nd":
+        op = "pad"
+    elif call.op == "pad" and args.pop("mode") == "constant":
+        op, args["value"] = "constant_pad_nd", 0 if args["value"] is None else args["value"]
+    elif isinstance(spec, Resize) and call.op != "interpolate":
+        op, args = "interpolate", spec.as_interpolate(args)
+    else:
+        return None
+    return make_call(op, args, grad=call.grad)
+
+
+def _run(backend: Backend, call: Call, request: Request, buffers: dict[str, Tensor]) -> list[Tensor]:
+    placed = {name: backend.place(buffer) for name, buffer in buffers.items()}
+    tensors = {name: placed[name].as_strided(*view).detach() for name, view in request.views.items()}
+    for name, spec in call.tensors.items():
+        if spec.layout in NPU_FORMATS:
+            tensors[name], _ = backend.cast(tensors[name], spec.layout)
+    gradient = tensors.pop(GRADIENT, None)
+    leaves = [tensors[name].requires_grad_() for name in request.wrt]
+    returned = backend.run(call, {**call.args, **tensors})
+    with_indices = bool(call.args.get("return_indices"))
+    results = list(returned) if with_indices and isinstance(returned, (tuple, list)) else [returned]
+    if len(results) != 1 + with_indices or not all(isinstance(result, Tensor) for result in results):
+        wanted = "a tensor and its indices" if with_indices else "a tensor"
+        raise _Malformed(f"the kernel returned {type(returned).__name__}, not {wanted}")
+    if leaves:
+        if not results[0].requires_grad:
+            raise Unsupported(f"its {call.op} has no backward pass")
+        results = list(torch.autograd.grad(results[0], leaves, gradient, materialize_grads=True))
+    backend.synchronize()
+    for name, buffer in buffers.items():
+        if not same_bits(backend.fetch(placed[name]), buffer):
+            raise _Malformed(f"the kernel changed its {name}")
+    return [backend.fetch(result).as_subclass(Tensor).resolve_neg().contiguous() for result in results]

@@ -1,0 +1,128 @@
+"""Sends a test's calls on the NPU to the backend's process, with autograd flowing through."""
+
+from __future__ import annotations
+
+import builtins
+import os
+import re
+import threading
+from collections.abc import Callable
+from importlib import import_module
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opconform.cases.model import GRADIENT, Arguments, Call
+from opconform.cases.vocabulary import NPU_FORMATS
+from opconform.compat.model import Reply, Request
+from opconform.compat.values import tensors_in
+from opconform.errors import CaseError
+from opconform.intercept import describe_call
+
+#: Names of the five families. A call of one that is not recognised cannot be sent anywhere.
+_FAMILIES = re.compile(r"conv(?!ert)|pool|pad\dd|group_norm|upsample|interpolate|grid_sampl|affine_grid|^pad$")
+_SPECIAL_FORMATS = {code: name for name, code in NPU_FORMATS.items() if name not in ("nchw", "nd", "ncdhw")}
+
+OnNpu = Callable[[Arguments], Any]
+
+
+class _Unsupported(Exception):
+    pass
+
+
+class Router:
+    """What the backend lacks runs on the NPU, so that the rest of the test still counts, and goes on record."""
+
+    def __init__(self, name: str, pipe: Connection, scratch: str) -> None:
+        self._name, self._pipe, self._path = name, pipe, os.path.join(scratch, "tensors")
+        self._lock = threading.Lock()
+        self._calls = 0
+        self._gaps: list[str] = []
+        self._faults: list[str] = []
+
+    def take_record(self) -> tuple[int, list[str], list[str]]:
+        """Since the last time: the calls that the backend ran, what it could not run, and its malformed answers."""
+        record = self._calls, self._gaps, self._faults
+        self._calls, self._gaps, self._faults = 0, [], []
+        return record
+
+    def passed_by(self, name: str) -> None:
+        if _FAMILIES.search(name):
+            self.lacks(f"this call of {name} has no counterpart among the operators that a backend takes")
+
+    def lacks(self, reason: str) -> None:
+        self._gaps.append(f"not run on {self._name}: {reason}")
+
+    def run(self, op: str, on_npu: OnNpu, args: Arguments) -> Any:
+        tensors = {name: value for name, value in args.items() if isinstance(value, Tensor)}
+        try:
+            call = describe_call(op, args, {name: _format(tensor) for name, tensor in tensors.items()})
+            return _Routed.apply(self, call, on_npu, *tensors.values())
+        except (CaseError, _Unsupported) as error:
+            self.lacks(str(error))
+        return on_npu(args)
+
+    def ask(self, call: Call, tensors: dict[str, Tensor], wrt: tuple[str, ...] = ()) -> list[Tensor]:
+        views = {name: (tuple(tensor.shape), tensor.stride()) for name, tensor in tensors.items()}
+        with self._lock:
+            torch.save({name: _flat(tensor) for name, tensor in tensors.items()}, self._path)
+            self._pipe.send(Request(call, self._path, views, wrt))
+            reply: Reply = self._pipe.recv()
+            results = torch.load(self._path, weights_only=True) if reply.status == "done" else []
+            os.unlink(self._path)
+        if reply.status == "unsupported":
+            raise _Unsupported(reply.message)
+        self._calls += 1
+        message = f"{reply.message} (from {self._name}, in {call})"
+        if reply.status == "wrong":
+            self._faults.append(message)
+            raise AssertionError(message)
+        if reply.status == "raised":
+            raise getattr(builtins, reply.kind)(message)
+        device = next(iter(tensors.values())).device
+        return [result.to(device) for result in results]
+
+
+class _Routed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, router: Router, call: Call, on_npu: OnNpu, *tensors: Tensor) -> Any:
+        ctx.route = router, call, on_npu
+        if any(ctx.needs_input_grad):
+            ctx.save_for_backward(*tensors)
+        results = router.ask(call, dict(zip(call.tensors, tensors)))
+        return results[0] if len(results) == 1 else tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor, *_: Any) -> Any:
+        router, call, on_npu = ctx.route
+        tensors = dict(zip(call.tensors, ctx.saved_tensors))
+        wrt = tuple(name for name, needed in zip(tensors, ctx.needs_input_grad[3:]) if needed)
+        differentiable = torch.is_grad_enabled()
+        try:
+            if differentiable:
+                raise _Unsupported(f"the gradient of {call.op} with create_graph=True")
+            gradients = router.ask(call, {**tensors, GRADIENT: gradient}, wrt)
+        except _Unsupported as error:
+            router.lacks(str(error))
+            with torch.enable_grad():
+                aliases = {name: tensor.view_as(tensor) for name, tensor in tensors.items()}
+                output = tensors_in(on_npu({**call.args, **aliases}))[0]
+            gradients = torch.autograd.grad(output, [aliases[name] for name in wrt], gradient, None, differentiable)
+        return None, None, None, *map(dict(zip(wrt, gradients)).get, tensors)
+
+
+def _format(tensor: Tensor) -> str:
+    if not tensor.is_contiguous():
+        return "contiguous"  # the strides travel beside the call
+    return _SPECIAL_FORMATS.get(int(import_module("torch_npu").get_npu_format(tensor)), "contiguous")
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    """The stretch of memory that the tensor spans, on the CPU."""
+    tensor = tensor.detach()
+    if tensor.is_contiguous():
+        return tensor.cpu().reshape(-1)
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    return tensor.as_strided((span,), (1,)).cpu()

@@ -1,0 +1,1 @@
+"""`--strict`: what a green test failed to prove."""

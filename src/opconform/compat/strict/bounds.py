@@ -1,0 +1,96 @@
+"""Judges one call that a test made, forward and backward, by the bounds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opconform.cases.model import Arguments, Grad
+from opconform.compat.model import Finding, Place
+from opconform.compat.values import tensors_in
+from opconform.engine.judge import Judge
+from opconform.engine.settings import Settings
+from opconform.engine.verdict import Stop
+from opconform.intercept import describe_call
+from opconform.ops.base import INDICES, OUTPUT, Operands
+from opconform.ops.registry import OPS
+from opconform.reports.text import describe_worst
+from opconform.specs import replace_call
+from opconform.specs.cost import call_cost
+
+#: Takes the incoming gradient and the resulting ones, on the CPU.
+OnBackward = Callable[[Tensor, dict[str, Tensor]], None]
+
+
+class JudgedCall:
+    """Raises `CaseError` for a call that no case line can hold."""
+
+    def __init__(self, op: str, args: Arguments, settings: Settings, place: Place) -> None:
+        self.call, self.place, self._settings = describe_call(op, args), place, settings
+        #: Copies from before the call, since the test may change its tensors later.
+        self.inputs = {name: _fetch(args[name]) for name in self.call.tensors}
+
+    def forward(self, result: Any) -> Finding | None:
+        return self._judge(dict(zip((OUTPUT, INDICES), map(_fetch, tensors_in(result)))), None)
+
+    def backward(self, incoming: Tensor, gradients: dict[str, Tensor]) -> Finding | None:
+        return self._judge(gradients, incoming)
+
+    def _judge(self, results: dict[str, Tensor], incoming: Tensor | None) -> Finding | None:
+        wrt = () if incoming is None else tuple(results)
+        call = replace_call(self.call, grad=Grad(wrt=wrt)) if wrt else self.call
+        operands = Operands({**call.args, **self.inputs}, incoming, wrt)
+        in_blocks = call_cost(call).large and call.output_shape is not None
+        try:
+            verdict = Judge(OPS[call.op], operands, self._settings, in_blocks=in_blocks).verdict(results)
+        except Stop:  # the CPU rejects the call, so there is no reference
+            return None
+        if not verdict.status.fails:
+            return None
+        worst = f"; worst {describe_worst(verdict.worst)}" if verdict.worst else ""
+        return Finding(self.place, str(verdict.status), f"{call}: {verdict.reason}{worst}")
+
+
+def run_tapped(run: Callable[[Arguments], Any], args: Arguments, on_backward: OnBackward) -> Any:
+    """`run(args)`, with this call's share of each gradient reported, apart from what other uses add to it."""
+    names = [name for name, value in args.items() if isinstance(value, Tensor) and value.requires_grad]
+    if not names or not torch.is_grad_enabled():
+        return run(args)
+    incoming: list[Tensor | None] = []
+    higher_order = False
+
+    def report(gradients: tuple[Tensor | None, ...]) -> None:
+        nonlocal higher_order
+        gradient = incoming.pop() if incoming else None
+        found = {name: _fetch(each) for name, each in zip(names, gradients) if each is not None}
+        if gradient is not None and found and not higher_order:
+            on_backward(_fetch(gradient), found)
+        # A graph of the gradient sends terms of its own through the tap.
+        higher_order = higher_order or torch.is_grad_enabled()
+
+    result = run({**args, **dict(zip(names, _Tap.apply(report, *(args[name] for name in names))))})
+    output = tensors_in(result)[0]
+    if node := output.grad_fn:
+        position = output.output_nr
+        node.register_prehook(lambda gradients: incoming.append(gradients[position]))
+    return result
+
+
+class _Tap(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, report: Any, *tensors: Tensor) -> Any:
+        ctx.report = report
+        ctx.set_materialize_grads(False)
+        return tuple(tensor.detach() for tensor in tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> Any:
+        ctx.report(gradients)
+        return None, *gradients
+
+
+def _fetch(tensor: Tensor) -> Tensor:
+    return tensor.detach().cpu()
