@@ -6,16 +6,43 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from opconform.api import check
+    from opconform.api import Outcome, assert_conforms, check
+    from opconform.capturing.context import capture
+    from opconform.custom.bounds import Exact, SumOfTerms, Ulps
+    from opconform.custom.register import register_operator
+    from opconform.errors import UsageError
+    from opconform.results.model import Status
 
 __version__ = "0.1.0"
-__all__ = ["check"]
+__all__ = [
+    "Exact",
+    "Outcome",
+    "Status",
+    "SumOfTerms",
+    "Ulps",
+    "UsageError",
+    "assert_conforms",
+    "capture",
+    "check",
+    "register_operator",
+]
 
 # Imported on first use, so that the command line and the pytest plugin start without torch.
-_HOMES = {"check": "opconform.api"}
+_HOMES = {
+    **dict.fromkeys(("Outcome", "assert_conforms", "check"), "opconform.api"),
+    **dict.fromkeys(("Exact", "SumOfTerms", "Ulps"), "opconform.custom.bounds"),
+    "register_operator": "opconform.custom.register",
+    "capture": "opconform.capturing.context",
+    "Status": "opconform.results.model",
+    "UsageError": "opconform.errors",
+}
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'opconform' has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES})

@@ -1,57 +1,130 @@
-"""Checking cases from Python."""
+"""Checking cases from Python. Torch is imported only for a backend that runs in this process."""
 
 from __future__ import annotations
 
+import math
 import os
-import warnings
-from collections.abc import Callable, Iterable, Mapping
-from types import ModuleType
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-import torch
-
-from opconform.backends.base import Backend
-from opconform.backends.functions import Functions
-from opconform.backends.registry import open_backend
+from opconform.backends.names import kernels_path
 from opconform.cases.model import Case
-from opconform.engine.check import check_case
+from opconform.custom.files import HOMES, import_operators
+from opconform.engine.messages import Task
 from opconform.engine.settings import CHECKS, Settings
-from opconform.errors import UsageError, suggest
-from opconform.language import parse_case
+from opconform.errors import CaseError, UsageError, suggest
+from opconform.isolated import Answer, run_isolated
+from opconform.language import parse_line
 from opconform.numerics.allowances import Allowances
-from opconform.results.model import Result
+from opconform.reports.text import SIMULATED, failure_note, plural, printable
+from opconform.results.model import Result, Status
 
-BackendLike = str | os.PathLike[str] | torch.device | Backend | Callable[..., Any] | Mapping[str, Any] | ModuleType
+#: Failures that one message spells out.
+SHOWN = 5
+_UNCHECKED = [status.value for status in Status if not status.checked and status is not Status.INVALID]
+
+PathLike = str | os.PathLike[str]
 
 
-def as_backend(backend: BackendLike, allow: Allowances, device: str | torch.device = "cpu") -> Backend:
-    if isinstance(backend, Backend):
-        return backend
-    if isinstance(backend, (str, os.PathLike, torch.device)):
-        return open_backend(str(backend), allow)
-    host = open_backend(str(getattr(backend, "DEVICE", device)), allow)
-    label = getattr(backend, "__name__", "the given kernels")
-    if isinstance(backend, Mapping):
-        return Functions(backend.get, host, label)
-    if callable(backend):
-        return Functions(lambda op: backend, host, label)
-    return Functions(lambda op: getattr(backend, op, None), host, label)
+class Outcome(Result):
+    """The worst result of a line, with all of them in `results`. It is true only if every case passed."""
+
+    __slots__ = ("results", "simulated")
+
+    def __init__(self, results: Sequence[Result], simulated: bool) -> None:
+        super().__init__(**vars(min(results, key=_rank)))
+        self.results, self.simulated = tuple(results), simulated
+
+    def __bool__(self) -> bool:
+        return self.status is Status.PASS
+
+    def __str__(self) -> str:
+        others = sorted((result for result in self.results if result.status is not Status.PASS), key=_rank)
+        notes = [failure_note(result) for result in others[:SHOWN]]
+        if len(self.results) > 1:
+            notes.append(f"{len(self.results) - len(others):,} of {plural(len(self.results), 'case')} passed.")
+        return "\n".join([*(notes or [f"PASS  {printable(self.case)}"]), *[SIMULATED] * self.simulated])
+
+
+def _rank(result: Result) -> tuple[bool, ...]:
+    return result.status is not Status.INVALID, not result.status.fails, result.status is Status.PASS
 
 
 def check(
     case: str | Case,
-    backend: BackendLike = "auto",
+    backend: Any = "auto",
     *,
-    device: str | torch.device = "cpu",
+    device: Any = "cpu",
     seed: int = 0,
     allow: str | Iterable[str] = (),
     check: str = "bounds",
-) -> Result:
-    """Run one case in this process, and judge it."""
+    timeout: float = Settings.timeout,
+    operators: PathLike | Iterable[PathLike] = (),
+) -> Outcome:
+    """Run a case line, which may be a grid, and judge it.
+
+    A `backend` given by name or path runs in a worker process, which stays open for later calls. A function, a
+    mapping or module of functions, or a `Backend` runs in this process, with its tensors on `device`.
+    Raises `UsageError` for a line that cannot be read, or a backend that cannot start.
+    """
     if check not in CHECKS:
         raise UsageError(f"unknown check {check!r}; {suggest(check, CHECKS)}")
-    settings = Settings(seed, check, Allowances.parse([allow] if isinstance(allow, str) else allow))
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        parsed = parse_case(case) if isinstance(case, str) else case
-        return check_case(parsed, as_backend(backend, settings.allow, device), settings)
+    if not 0 < timeout < math.inf:
+        raise UsageError(f"timeout must be above 0, not {timeout}")
+    torch = sys.modules.get("torch")
+    if isinstance(backend, os.PathLike) or (torch and isinstance(backend, torch.device)):
+        backend = str(backend)
+    files = [Path(file) for file in ([operators] if isinstance(operators, (str, os.PathLike)) else operators)]
+    import_operators(files, backend if isinstance(backend, str) else "")
+    allowed = Allowances.parse([allow] if isinstance(allow, str) else allow)
+    settings = Settings(seed, check, allowed, timeout=timeout)
+    return check_cases(_cases(case), backend, settings, str(device))
+
+
+def _cases(case: str | Case) -> list[Case]:
+    if not isinstance(case, (str, Case)):
+        raise UsageError(f"a case is a line of text, such as 'pad(f32[2,3], (1,1))'; not a {type(case).__name__}")
+    cases = [case] if isinstance(case, Case) else list(dict.fromkeys(parse_line(case)))
+    if not cases:
+        raise CaseError("the line holds no case")
+    return cases
+
+
+def check_cases(cases: Sequence[Case], backend: Any, settings: Settings, device: str = "cpu") -> Outcome:
+    """In a worker, unless the backend or one of the operators exists only in this process."""
+    homes = {HOMES[call.op] for case in cases for call in case.calls if call.op in HOMES}
+    answer: Answer
+    if isinstance(backend, str) and None not in homes:
+        kernels = kernels_path(backend)
+        files = {*settings.operator_paths(), *filter(None, homes)}
+        needed = sorted({str(file.resolve()) for file in files} - {str(kernels and kernels.resolve())})
+        settings = replace(settings, operator_files=tuple(needed))
+        answer = run_isolated([Task.of(case) for case in cases], backend, settings)
+    else:
+        from opconform.in_process import run_here
+
+        answer = run_here(cases, backend, settings, device)
+    return Outcome(*answer)
+
+
+def assert_conforms(
+    case: str | Case, backend: Any = "auto", *, tolerate: Iterable[str] = (), **options: Any
+) -> Outcome:
+    """`check`, raising `AssertionError` unless every case passes, or `CaseError` if the CPU rejects one.
+
+    `tolerate` names statuses that check nothing, such as "unsupported", which some cases of a grid may have.
+    """
+    __tracebackhide__ = True  # pytest then shows the caller's line
+    tolerated = [tolerate] if isinstance(tolerate, str) else list(tolerate)
+    for status in tolerated:
+        if status not in _UNCHECKED:
+            raise UsageError(f"cannot tolerate {status!r}; choose from {', '.join(_UNCHECKED)}")
+    outcome = check(case, backend, **options)
+    if outcome.status is Status.INVALID:
+        raise CaseError(str(outcome))
+    if {result.status.value for result in outcome.results}.difference(tolerated) != {Status.PASS.value}:
+        raise AssertionError(str(outcome))
+    return outcome

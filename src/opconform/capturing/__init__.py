@@ -1,0 +1,1 @@
+"""Turns the calls that a program makes into case lines."""

@@ -1,0 +1,80 @@
+"""`opconform.capture`."""
+
+from __future__ import annotations
+
+import os
+import textwrap
+from contextlib import ExitStack
+
+import torch
+
+from opconform.capturing.ledger import Ledger
+from opconform.capturing.output import CaseFile, comment
+from opconform.capturing.watch import Watch
+from opconform.errors import UsageError
+from opconform.reports.text import plural, printable
+
+WIDTH = 116
+
+
+class capture:
+    """Writes each distinct call of opconform's operators inside the `with` block to `path`, however the block ends.
+
+    `save_tensors` keeps the real tensors of that many calls of each line (True is 1), in a folder beside the file.
+    `force` allows replacing a file that capture did not write. With no `path`, read `cases` or `lines` instead.
+    """
+
+    def __init__(
+        self, path: str | os.PathLike[str] | None = None, *, save_tensors: int = 0, force: bool = False
+    ) -> None:
+        if save_tensors < 0 or (save_tensors and path is None):
+            raise UsageError("save_tensors takes a count from 0, and needs a path to save beside")
+        self._file = file = None if path is None else CaseFile(path, force=force)
+        self._ledger = Ledger(file.append, file.tensors, save_tensors) if file else Ledger()
+        self._watch = Watch(self._ledger)
+        self._stack = ExitStack()
+        self._kept_earlier = False
+
+    def __enter__(self) -> capture:
+        self._stack.enter_context(self._watch.everywhere())
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._stack.close()
+        self.write(failed=kind is not None)
+
+    @property
+    def cases(self) -> list[str]:
+        return [line.case for line in self._ledger.lines() if line.runs]
+
+    @property
+    def lines(self) -> list[str]:
+        """The cases, each with its comment."""
+        return [f"{'' if runs else '# '}{case}  {comment(note)}" for case, note, runs in self._ledger.lines()]
+
+    @property
+    def uncovered(self) -> dict[str, int]:
+        """The operators that ran and that opconform does not check, with their counts, the commonest first."""
+        return dict(self._watch.uncovered.copy().most_common())
+
+    def write(self, *, failed: bool = False) -> None:
+        """A program that failed before its first case leaves an earlier capture as it is."""
+        if self._file is not None:
+            self._kept_earlier = failed and not self._file.begun and self._file.path.exists()
+            if not self._kept_earlier:
+                notes = [f"torch {torch.__version__}", *self._notes()]
+                self._file.finish([*map(comment, notes), "", *self.lines])
+
+    def summary(self) -> str:
+        cases = self.cases
+        first = f"Captured {plural(len(cases), 'case')}"
+        if self._file is not None:
+            first += f"; kept the earlier {self._file.label}" if self._kept_earlier else f" in {self._file.label}"
+        first += "." if cases else ". No call of opconform's operators ran."
+        return printable("\n".join([first, *self._notes()]))
+
+    def _notes(self) -> list[str]:
+        listed = ", ".join(f"{name}\0({count:,})" for name, count in self.uncovered.items())
+        notes = textwrap.wrap(f"Not covered: {listed}", WIDTH) if listed else []
+        missed = [f"Not recorded, {plural(count, 'call')} of {why}" for why, count in self._watch.missed.copy().items()]
+        return [*(note.replace("\0", " ") for note in notes), *missed]

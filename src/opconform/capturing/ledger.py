@@ -1,0 +1,150 @@
+"""The distinct calls of a program. Values never make two calls distinct: they only widen its ranges."""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from torch import Tensor
+
+from opconform.capturing.tensors import Range, describe_tensor, save_tensor
+from opconform.cases.model import Arguments, Call, Fill, Grad
+from opconform.reports.text import plural
+from opconform.specs import make_call, replace_call
+
+#: Modules that a comment names.
+NAMED = 2
+
+Fills = Mapping[str, Fill | None]
+
+
+class Line(NamedTuple):
+    case: str
+    comment: str
+    #: False for a call that raised each time, which is written as a comment.
+    runs: bool = True
+
+
+@dataclass
+class _Backward:
+    count: int = 0
+    gradient: Range = field(default_factory=Range)
+    places: dict[str, None] = field(default_factory=dict)
+    saved: list[Call] = field(default_factory=list)
+
+
+@dataclass
+class Entry:
+    call: Call
+    count: int = 0
+    raised: int = 0
+    error: str = ""
+    ranges: defaultdict[str, Range] = field(default_factory=lambda: defaultdict(Range))
+    places: dict[str, None] = field(default_factory=dict)
+    backward: dict[Grad, _Backward] = field(default_factory=dict)
+    saved: list[Call] = field(default_factory=list)
+    #: Calls saved so far, by the tensors that wanted gradients: an inference call must not use up training's share.
+    saves: Counter[tuple[str, ...]] = field(default_factory=Counter)
+
+    def filled(self, fills: Fills | None = None, grad: Grad | None = None) -> Call:
+        tensors = self.call.tensors
+        fills = fills or {name: self.ranges[name].fill(spec.dtype) for name, spec in tensors.items()}
+        return replace_call(
+            self.call, {name: replace(spec, fill=fills[name]) for name, spec in tensors.items()}, grad=grad
+        )
+
+    def with_gradient(self, grad: Grad) -> Call:
+        return self.filled(grad=replace(grad, fill=self.backward[grad].gradient.fill(self.call.input.dtype)))
+
+
+class Visit(NamedTuple):
+    """One call, as its backward pass needs to know it. It holds no tensor."""
+
+    entry: Entry
+    place: str
+    wrt: tuple[str, ...]
+    saved: Fills | None
+
+
+class Ledger:
+    """`on_new` hears of each line when it first appears. `folder` gets the tensors of `save` calls of each line."""
+
+    def __init__(self, on_new: Callable[[str], None] = lambda line: None, folder: Path = Path(), save: int = 0) -> None:
+        self._on_new, self._folder, self._save = on_new, folder, save
+        self._entries: dict[str, Entry] = {}
+        self._lock = threading.RLock()
+
+    def forward(self, op: str, args: Arguments, place: str, wrt: tuple[str, ...]) -> Visit:
+        tensors = {name: value for name, value in args.items() if isinstance(value, Tensor)}
+        call = make_call(op, {**args, **{name: describe_tensor(tensor) for name, tensor in tensors.items()}})
+        with self._lock:
+            entry = self._entries.get(call.text) or Entry(call)
+            was_finite = _is_finite(entry)
+            for name, tensor in tensors.items():
+                entry.ranges[name].add(tensor)
+            self._entries[call.text] = entry
+            entry.count += 1
+            entry.places[place] = None
+            saved = None
+            if self._save and (entry.saves[wrt] < self._save or (was_finite and not _is_finite(entry))):
+                entry.saves[wrt] += 1
+                saved = {name: save_tensor(tensor, self._folder) for name, tensor in tensors.items()}
+                entry.saved.append(entry.filled(saved))
+            if saved or entry.count == 1:
+                self._on_new(entry.filled(saved).text)
+        return Visit(entry, place, wrt, saved)
+
+    def raised(self, visit: Visit, error: str) -> None:
+        with self._lock:
+            visit.entry.raised += 1
+            visit.entry.error = error
+
+    def backward(self, visit: Visit, gradient: Tensor) -> None:
+        entry, spec = visit.entry, describe_tensor(gradient)
+        grad = Grad(spec.layout, None, spec.strides, visit.wrt)
+        with self._lock:
+            backward = entry.backward.setdefault(grad, _Backward())
+            backward.count += 1
+            backward.places[visit.place] = None
+            backward.gradient.add(gradient)
+            if visit.saved and len(backward.saved) <= self._save:
+                backward.saved.append(
+                    entry.filled(visit.saved, replace(grad, fill=save_tensor(gradient, self._folder)))
+                )
+                self._on_new(backward.saved[-1].text)
+            elif backward.count == 1:
+                self._on_new(entry.with_gradient(grad).text)
+
+    def lines(self) -> list[Line]:
+        """In the order of first use. A backward line has its forward line too, for backends that have no backward."""
+        with self._lock:
+            return list({line.case: line for entry in self._entries.values() for line in _lines(entry)}.values())
+
+
+def _is_finite(entry: Entry) -> bool:
+    return not any(each.non_finite for each in entry.ranges.values())
+
+
+def _lines(entry: Entry) -> Iterator[Line]:
+    if entry.raised == entry.count:
+        yield Line(entry.filled().text, f"{_comment(entry.count, entry.places)}; raised {entry.error}", runs=False)
+        return
+    comment = _comment(entry.count - entry.raised, entry.places)
+    if non_finite := [name for name, each in entry.ranges.items() if each.non_finite]:
+        comment += f"; NaN or infinity in {', '.join(non_finite)}"
+    for call in entry.saved or [entry.filled()]:
+        yield Line(call.text, comment)
+    for grad, backward in entry.backward.items():
+        comment = _comment(backward.count, backward.places)
+        comment += "; NaN or infinity in the gradient" * backward.gradient.non_finite
+        for call in backward.saved or [entry.with_gradient(grad)]:
+            yield Line(call.text, comment)
+
+
+def _comment(count: int, places: Mapping[str, None]) -> str:
+    more = f" and {len(places) - NAMED} more" * (len(places) > NAMED)
+    return f"{plural(count, 'call')}: {', '.join(list(places)[:NAMED])}{more}"

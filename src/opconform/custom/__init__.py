@@ -1,0 +1,1 @@
+"""Users' own operators. Importing this package does not import torch."""

@@ -1,0 +1,32 @@
+"""The files that register operators. Torch is imported only if there is one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from opconform.backends.names import kernels_path
+from opconform.backends.sources import imported_modules, local_sources
+
+#: For each operator of a user's: the file that a worker must import to know it too, if that is known.
+HOMES: dict[str, Path | None] = {}
+
+
+def registers_operators(path: Path) -> bool:
+    """Decided by reading, since any other kernels file must only ever run in a worker."""
+    return path.is_file() and any(
+        b"register_operator" in source and "opconform" in imported_modules(source)
+        for source in local_sources(path).values()
+    )
+
+
+def import_operators(files: Iterable[Path], backend: str) -> None:
+    """Imports `files`, and the backend if it is a kernels file that registers operators."""
+    from_backend = [path for path in filter(None, [kernels_path(backend)]) if registers_operators(path)]
+    for path in (*files, *from_backend):
+        from opconform.backends.functions import import_file
+        from opconform.ops.registry import OPS
+
+        before = dict(OPS)
+        import_file(path)
+        HOMES.update({name: path.resolve() for name, op in OPS.items() if before.get(name) is not op})

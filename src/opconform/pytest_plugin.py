@@ -1,0 +1,85 @@
+"""The pytest plugin. Every pytest run loads it, so it imports nothing until it is used."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+SIMULATED_PROPERTY = "opconform_simulated"
+_PASSED_OVER = pytest.StashKey[bool]()
+
+#: Each is `--opconform-NAME`, and means what `--NAME` means to `opconform run`.
+OPTIONS: dict[str, dict[str, Any]] = {
+    "backend": {"metavar": "B", "help": "Where .cases files run: auto (default), npu, cpu, sim, a kernels.py, ..."},
+    "operators": {"metavar": "FILE", "action": "append", "help": "A Python file that registers your own operators."},
+    "allow": {"metavar": "KIND[:OP]", "action": "append", "help": "Declare a lower precision, such as tf32."},
+    "check": {"metavar": "bounds|rtol", "help": "Per-element bounds (default), or torch_npu's rule."},
+    "seed": {"metavar": "N", "type": int, "help": "Seed of the input data. Default: 0."},
+    "timeout": {"metavar": "SECONDS", "type": float, "help": "For one run of a kernel. Default: 60."},
+}
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("opconform", "operator conformance")
+    for name, details in OPTIONS.items():
+        group.addoption(f"--opconform-{name}", **details)
+    group.addoption("--opconform-sim", action="store_true", help="Give tests the simulated NPU and its torch_npu.")
+    parser.addini("opconform_files", "Patterns of the .cases files to collect.", type="args", default=None)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    if early_config.known_args_namespace.opconform_sim:  # a conftest.py may import torch_npu
+        _install_simulator()
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "opconform: a case from a .cases file")
+    if config.getoption("opconform_sim"):
+        _install_simulator()
+
+
+def _install_simulator() -> None:
+    from opconform.errors import UsageError
+
+    os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")  # or a real torch_npu takes the device's place
+    from opconform.simulator import install
+
+    try:
+        install()
+    except UsageError as error:
+        raise pytest.UsageError(f"--opconform-sim: {error}") from None
+
+
+def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:
+    if file_path.suffix != ".cases":
+        return None
+    if not parent.session.isinitpath(file_path) and not _is_wanted(file_path, parent.config):
+        return None
+    from opconform.pytest_cases import CasesFile
+
+    return CasesFile.from_parent(parent, path=file_path)
+
+
+def _is_wanted(path: Path, config: pytest.Config) -> bool:
+    """A run that does not ask for opconform takes only test_*.cases: any other may be some test's data."""
+    if (patterns := config.getini("opconform_files")) is not None:
+        return any(map(path.match, patterns))
+    if any(config.getoption(f"opconform_{name}") is not None for name in OPTIONS) or path.name.startswith("test_"):
+        return True
+    config.stash[_PASSED_OVER] = True
+    return False
+
+
+def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
+    if _PASSED_OVER in config.stash:
+        terminalreporter.write_line("Some .cases files were not collected; --opconform-backend B runs them.")
+    reports = (report for some in terminalreporter.stats.values() for report in some)
+    properties = (each for report in reports for each in getattr(report, "user_properties", ()))
+    if config.getoption("opconform_sim") or any(each[0] == SIMULATED_PROPERTY for each in properties):
+        from opconform.reports.text import SIMULATED
+
+        terminalreporter.write_line(SIMULATED, yellow=True)
