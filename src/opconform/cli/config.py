@@ -120,12 +120,9 @@ def _located(key: str, value: Any, folder: Path) -> Any:
 
 
 def _import_operators(files: list[Path], backend: str) -> tuple[str, ...]:
-    if not files:
-        return ()
-    from opconform.backends.functions import import_file
+    from opconform.custom.files import import_operators
 
-    for file in files:
-        import_file(file)
+    import_operators(files, backend)
     return tuple(map(str, files))
 
 
