@@ -7,6 +7,7 @@ kernel. The values are exact in every float type, so they can be recognised afte
 from __future__ import annotations
 
 import sys
+from contextlib import suppress
 from functools import wraps
 from typing import Any
 
@@ -32,9 +33,9 @@ _made: dict[int, Place] = {}
 
 def fill(tensor: Tensor) -> Tensor:
     count = tensor.numel()
-    if 0 < count <= _LARGEST and tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_quantized):
-        pattern = torch.tensor(_FLOATS if tensor.is_floating_point() else _INTEGERS, device="cpu").to(tensor.dtype)
-        if 0 not in tensor.stride():
+    if 0 < count <= _LARGEST and not tensor.is_meta:
+        with suppress(RuntimeError):  # sparse, quantized, or with elements that overlap
+            pattern = torch.tensor(_FLOATS if tensor.is_floating_point() else _INTEGERS, device="cpu").to(tensor.dtype)
             tensor.data.copy_(pattern.repeat(count // len(pattern) + 1)[:count].view(tensor.shape))
             _note(count)
     return tensor
@@ -53,7 +54,7 @@ def watch_numpy() -> None:
     def filled(*args: Any, **kwargs: Any) -> Any:
         array = empty(*args, **kwargs)
         if array.dtype.kind == "f" and array.size <= _LARGEST and places.is_users(sys._getframe(1).f_code.co_filename):
-            array.flat = _FLOATS
+            array.flat[:] = _FLOATS
             _note(array.size)
         return array
 

@@ -61,7 +61,7 @@ def run_file(_: None, settings: Settings, job: Job, file: str, done: set[str], p
     options += ["-p", "no:cacheprovider", "-p", "no:faulthandler", "--capture=sys", "--assert=plain", "--tb=no"]
     clock.start()
     with Watcher(router, audit) if job.npu is None or router or audit else nullcontext():
-        code = pytest.main([*options, "-k", job.keyword, str(path.parent)], [run])
+        code = pytest.main([*options, f"-k {job.keyword}", str(path.parent)], [run])
     if run.refusal:
         raise UsageError(run.refusal)
     if code in (pytest.ExitCode.USAGE_ERROR, pytest.ExitCode.INTERNAL_ERROR) and not run.collected:

@@ -23,7 +23,7 @@ def load_module(path: Path) -> ModuleType:
     # What stands beside `run_tests()` under the guard, such as a seed or a switch, belongs to the tests.
     name = "__main__" if _STARTS_RUNNER.search(source) else "opconform_test_" + re.sub(r"\W", "_", path.stem)
     module = sys.modules[name] = ModuleType(name)
-    packages = []
+    packages: list[str] = []
     for folder in path.parents:
         if not ((folder / "__init__.py").is_file() and folder.name.isidentifier()):
             break

@@ -53,6 +53,9 @@ class _Record:
     asserts_values: bool = False
     asserts_truth: bool = False
     reads_values: bool = False
+    #: The first call of an operator on the device, and whether any value came back from there.
+    first_call: tuple[Place, str] | None = None
+    reads_device: bool = False
 
 
 class Audit(Listener):
@@ -77,6 +80,7 @@ class Audit(Listener):
             return run(args)
         result = run_tapped(run, args, partial(self._queue_backward, judged))
         self._record.wrong += filter(None, [judged.forward(result)])
+        self._record.first_call = self._record.first_call or (judged.place, op)
         self._inspect_inputs(judged)
         return result
 
@@ -117,6 +121,8 @@ class Audit(Listener):
     def saw(self, name: str, operands: list[Tensor], result: Any, *, ours: bool) -> Any:
         """Hear of any torch call, and return its result."""
         self._judge_backward_passes()
+        if name in _READS or (isinstance(result, Tensor) and not is_on_npu(result)):
+            self._record.reads_device |= any(map(is_on_npu, operands))
         if self._provenance.resting:
             return result
         self._record.reads_values |= name in _READS
@@ -145,8 +151,8 @@ class Audit(Listener):
         record.asserts_truth |= any(isinstance(each, (int, list, np.generic)) for each in subjects)
         if len(subjects) == 2 and _ASSERTS_EQUALITY.match(name):
             self._compare(name, *subjects)
-        else:
-            self._provenance.vouched |= origins_of(subjects) if "Less" in name or "Greater" in name else set()
+        elif name.startswith(("assertLess", "assertGreater")):
+            self._provenance.vouched |= origins_of(subjects)
 
     def _compare(self, name: str, left: Any, right: Any) -> None:
         if isinstance(left, _ARRAYS) and left is right and not origins_of(left):
@@ -191,6 +197,10 @@ class Audit(Listener):
             if vouched.isdisjoint((max(left), max(right))) and (left != right or max(left) in self._provenance.ours):
                 message = "the device is compared with itself: both sides are its results, so a shared fault passes"
                 findings.append(Finding(place, "self-comparison", message))
+        if record.first_call and record.asserts_values and not (record.reads_device or findings):
+            place, op = record.first_call
+            message = f"the test compares nothing from the device: the result of {op} is never read"
+            findings.append(Finding(place, "no comparison", message))
         if not record.checks and (code := getattr(inspect.unwrap(test), "__code__", None)):
             place = places.place_at(code.co_filename, code.co_firstlineno)
             findings.append(Finding(place, "no comparison", "the test compares nothing: no assertion ran"))
