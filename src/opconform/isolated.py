@@ -136,7 +136,8 @@ def serve() -> None:
         sys.path[:] = request.path
         key = request[:3]
         try:
-            pool, simulated = pools[key] = pools.pop(key, None) or open_pool(request.backend, request.settings)
+            pools[key] = pools.pop(key) if key in pools else open_pool(request.backend, request.settings)
+            pool, simulated = pools[key]
             if len(pools) > OPEN_BACKENDS:
                 pools.pop(next(iter(pools)))[0].close()
             return Answer(list(pool.run(request.tasks)), simulated)

@@ -22,7 +22,7 @@ INTERRUPTED = 130
 
 
 def become(program: list[str], *, is_module: bool, path: str, save_tensors: int, force: bool) -> NoReturn:
-    """Replaces this process, so that the program inherits nothing of the command line's, and its exit status is ours."""
+    """Replaces this process, so that the program inherits none of the command line's state."""
     options = json.dumps({"path": path, "save_tensors": save_tensors, "force": force})
     os.execv(sys.executable, [sys.executable, "-c", _START, options, "-m" if is_module else "", *program])
 

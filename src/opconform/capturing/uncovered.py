@@ -9,12 +9,13 @@ import torch
 
 from opconform.intercept import torch_name
 
-_BOOKKEEPING = frozenset(
-    """arange backward clone copy data device dim element_size empty eye fill full get_device grad item linspace manual_seed
-    normal numel numpy ones output_nr rand randint randn randperm random requires_grad resize retain_grad scalar_tensor
-    set size storage_offset stride tensor type_as uniform zero zeros as_tensor cpu cuda len bool int float
-    half format tolist""".split()  # noqa: SIM905
-)
+_BOOKKEEPING = {
+    *("arange", "as_tensor", "empty", "eye", "full", "linspace", "ones", "scalar_tensor", "tensor", "zeros"),
+    *("fill", "normal", "rand", "randint", "randn", "randperm", "random", "uniform", "zero", "manual_seed"),
+    *("bool", "clone", "copy", "cpu", "cuda", "float", "format", "int", "item", "resize", "set", "type_as"),
+    *("data", "device", "dim", "dtype", "element_size", "get_device", "len", "numel", "size", "storage_offset"),
+    *("backward", "grad", "output_nr", "requires_grad", "retain_grad", "stride", "version"),
+}
 _REFLECTED = {"rsub": "sub", "rdiv": "div", "rtruediv": "div", "truediv": "div", "rpow": "pow", "rmatmul": "matmul"}
 
 
@@ -23,7 +24,7 @@ def operator_name(func: Any) -> str | None:
     spelled = torch_name(func)
     name = _REFLECTED.get(spelled.strip("_"), spelled.strip("_"))
     module = getattr(func, "__module__", None) or ""
-    if "_ops." in module and not module.endswith((".aten", ".prim", ".profiler")):
+    if "_ops." in module and not module.endswith((".aten", ".prim", ".prims", ".profiler")):
         return f"{module.rpartition('.')[2]}::{spelled}"
     if name.removeprefix("new_").removesuffix("_like") in _BOOKKEEPING or name.startswith(("is_", "has_", "set_")):
         return None

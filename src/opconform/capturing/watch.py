@@ -45,11 +45,11 @@ class Watch(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling() or not self.active:
+        if torch.compiler.is_compiling() or not self.active or _is_torchs_own(func):
             return func(*args, **kwargs)
         found = None
         with suppress(Exception):  # an odd callable or argument is the program's own business
-            found = None if torch._C._is_tracing() else recognise(func, args, kwargs)
+            found = recognise(func, args, kwargs)
             if found is None and (name := operator_name(func)):
                 self.uncovered[name] += 1
         if found is None:
@@ -176,6 +176,12 @@ def _uncompiled() -> Iterator[None]:
         else:
             stack.enter_context(_replaced(torch, "compile", compile_nothing))
         yield
+
+
+def _is_torchs_own(func: Any) -> bool:
+    """A tracer's call, or a step of a built-in backward pass that a device runs through Python."""
+    is_step = isinstance(func, torch._ops.OpOverload) and torch._C._current_graph_task_id() != -1
+    return is_step or torch._C._is_tracing()
 
 
 def _is_autocast(tensor: Tensor) -> bool:
