@@ -2,6 +2,7 @@
 
 import sys
 from importlib.util import find_spec
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ needs = {name: pytest.mark.skipif(not find_spec(name), reason=f"needs {name}") f
 LINES = [
     "conv2d(f32[2,4,6,5].channels_last, f32[6,2,3,2], f32[6], stride=2, groups=2)",
     "conv_transpose1d(f16[3,5].strided, f16[3,2,3], stride=2)",
+    "conv1d(f32[1,2,4], f32[1,2,1].broadcast, f32[1].strided)",
     "max_pool2d(f32[2,3,6,6], 2, return_indices=True)",
     "group_norm(f32[2,4,5], 2, bias=f32[4])",
     "pad(bf16[2,3].transposed, (1,2), value=1.47)",
@@ -107,3 +109,11 @@ def test_a_missing_extra_says_how_to_install_it(runtime, monkeypatch):
     monkeypatch.setitem(sys.modules, runtime, None)
     with pytest.raises(BackendUnavailable, match=rf"is not installed; run: pip install 'opconform\[{runtime}\]'"):
         open_backend(runtime)
+
+
+@needs["openvino"]
+def test_a_feature_that_openvino_declines_is_unsupported_and_other_failures_are_errors(monkeypatch):
+    backend = open_backend("openvino")
+    for words, status in (("Unsupported padding mode: [wrap]", Status.UNSUPPORTED), ("bad shape", Status.ERROR)):
+        monkeypatch.setattr(backend, "load", Mock(side_effect=RuntimeError(f"Exception from core.cpp:\n{words}\n")))
+        assert check("pad(f32[1,2,3], (1,1), mode='circular')", backend).status is status

@@ -84,7 +84,7 @@ class Inductor(Functions):
 
 def _toolchain(device_type: str) -> dict[str, str]:
     """The version of what compiles the generated code."""
-    if not torch._dynamo.is_dynamo_supported():
+    if not torch._dynamo.eval_frame.is_dynamo_supported():
         raise BackendUnavailable(f"torch {torch.__version__} cannot compile on this Python")
     try:
         if device_type == "cpu":

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
@@ -14,7 +13,6 @@ from torch import Tensor
 from opconform.backends import clock
 from opconform.backends.base import Backend, Script, Unsupported
 from opconform.cases.model import Call
-from opconform.errors import describe_error
 from opconform.runtimes.graph import ONNX_TYPES, OPSET, PARAMETERS
 from opconform.runtimes.mapping import model_text
 
@@ -43,7 +41,7 @@ def onnx_kernel(text):
 _FREEZE = f"""\
         for each in [each for each in model.graph.input if each.name in {PARAMETERS}]:  # as constants
             tensor, kind = feeds.pop(each.name), each.type.tensor_type.elem_type
-            data = tensor.view(torch.uint8).numpy().tobytes()
+            data = (tensor.view(torch.int16) if tensor.element_size() == 2 else tensor).numpy().tobytes()
             model.graph.initializer.append(onnx.helper.make_tensor(each.name, kind, tensor.shape, data, raw=True))
             model.graph.input.remove(each)
 """
@@ -127,7 +125,7 @@ def _is_forbidden(model: onnx.ModelProto) -> bool:
 
 
 def _raw(tensor: Tensor) -> bytes:
-    return tensor.flatten().view(torch.uint8).numpy().tobytes() if tensor.numel() else b""
+    return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy().tobytes()
 
 
 def _serialised(text: str, constants: dict[str, bytes]) -> bytes:
@@ -138,9 +136,3 @@ def _serialised(text: str, constants: dict[str, bytes]) -> bytes:
         model.graph.initializer.add(name=each.name, data_type=kind.elem_type, dims=dims, raw_data=constants[each.name])
         model.graph.input.remove(each)
     return model.SerializeToString()
-
-
-def raise_if_declined(error: Exception, call: Call, declines: re.Pattern[str]) -> None:
-    """Runtimes raise the same type for a missing feature as for a bug. `declines` finds the words for the first."""
-    if not call.rejects and (found := declines.search(describe_error(error, 10_000))):
-        raise Unsupported(found.group()) from error

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -20,14 +19,12 @@ from opconform.errors import BackendUnavailable, describe_error, suggest
 from opconform.language import parse_case
 from opconform.numerics.allowances import TF32, Allowances
 from opconform.runtimes.mapping import model_text
-from opconform.runtimes.onnx_backend import OnnxBackend, Session, raise_if_declined
+from opconform.runtimes.onnx_backend import OnnxBackend, Session
 
 SUFFIX = "ExecutionProvider"
 CPU = "CPU" + SUFFIX
 NO_CPU_FALLBACK = ("session.disable_cpu_ep_fallback", "1")
 FATAL_ONLY = 4  # errors are raised too
-
-_DECLINES = re.compile(r"NOTHINGYET")
 
 
 class OnnxRuntime(OnnxBackend):
@@ -75,11 +72,11 @@ class OnnxRuntime(OnnxBackend):
         try:
             yield
         except NoKernel as error:
-            raise Unsupported(f"{call.input.dtype}: {str(error).rpartition('NOT_IMPLEMENTED : ')[2]}") from error
+            words = str(error).rpartition("NOT_IMPLEMENTED : ")[2].removesuffix(" node with name ''")
+            raise Unsupported(f"{call.input.dtype}: {words}") from error
         except Exception as error:
             if "fallback to CPU EP has been explicitly disabled" in str(error):
                 raise Fallback(f"{self._provider} leaves a node of this call to the CPU") from error
-            raise_if_declined(error, call, _DECLINES)
             raise
 
     def load(self, call: Call, model: bytes) -> Session:

@@ -15,9 +15,12 @@ from torch import Tensor
 from opconform.backends.base import Description, Unsupported
 from opconform.cases.model import Call
 from opconform.errors import BackendUnavailable
-from opconform.runtimes.onnx_backend import OnnxBackend, Session, raise_if_declined
+from opconform.runtimes.onnx_backend import OnnxBackend, Session
 
-_DECLINES = re.compile(r"NOTHINGYET")
+#: OpenVINO raises the same type for a missing feature as for a bug. These are its words for the first.
+_DECLINES = re.compile(
+    r"Unsupported padding mode: \[\w+\]|\w+ is only supported for \w+ input tensors|No conversion rule found for .*"
+)
 
 
 class OpenVino(OnnxBackend):
@@ -52,7 +55,8 @@ class OpenVino(OnnxBackend):
         try:
             yield
         except Exception as error:
-            raise_if_declined(error, call, _DECLINES)
+            if not call.rejects and (found := _DECLINES.search(str(error))):
+                raise Unsupported(found.group()) from error
             raise
 
     def load(self, call: Call, model: bytes) -> Session:
