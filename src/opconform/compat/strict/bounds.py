@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from opconform.backends import clock
 from opconform.cases.model import Arguments, Grad
 from opconform.compat.model import Finding, Place
 from opconform.compat.values import tensors_in
@@ -45,13 +48,25 @@ class JudgedCall:
         operands = Operands({**call.args, **self.inputs}, incoming, wrt)
         in_blocks = call_cost(call).large and call.output_shape is not None
         try:
-            verdict = Judge(OPS[call.op], operands, self._settings, in_blocks=in_blocks).verdict(results)
+            with _off_the_tests_clock():
+                verdict = Judge(OPS[call.op], operands, self._settings, in_blocks=in_blocks).verdict(results)
         except Stop:  # the CPU rejects the call, so there is no reference
             return None
         if not verdict.status.fails:
             return None
         worst = f"; worst {describe_worst(verdict.worst)}" if verdict.worst else ""
         return Finding(self.place, str(verdict.status), f"{call}: {verdict.reason}{worst}")
+
+
+@contextmanager
+def _off_the_tests_clock() -> Iterator[None]:
+    """Unlike `clock.untimed`, this keeps the time already used, so that a loop of calls still times out."""
+    used = time.monotonic() - clock.cells[clock.STARTED]
+    clock.start()
+    try:
+        yield
+    finally:
+        clock.cells[clock.STARTED] = time.monotonic() - used
 
 
 def run_tapped(run: Callable[[Arguments], Any], args: Arguments, on_backward: OnBackward) -> Any:
