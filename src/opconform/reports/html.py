@@ -59,7 +59,9 @@ def write_html(file: IO[str], info: RunInfo, summary: Summary, findings: list[Fi
     )
     file.writelines(page)
     census.rows.seek(0)
+    file.write("<div hidden>\n")  # keeps the browser's layout away from the data
     shutil.copyfileobj(census.rows, file)
+    file.write("</div>\n")
     legend = {
         "states": STATES,
         "tones": TONES,
