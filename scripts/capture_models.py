@@ -1,12 +1,14 @@
 """Writes the `models` suite from real architectures.
 
     pip install transformers diffusers
-    python scripts/capture_models.py
+    python scripts/capture_models.py [MODEL ...]
 
-It downloads about 1 GB of weights from Hugging Face, and takes about 5 GiB of memory. The inputs are noise.
+With names, it replaces only those models' sections. It downloads about 1 GB of weights from Hugging Face. The
+inputs are noise. Half precision is kept to small inputs, since most CPUs emulate it slowly.
 """
 
 import os
+import sys
 from pathlib import Path
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
@@ -32,7 +34,7 @@ def resnet():
     model.train()(images, labels=torch.tensor([281, 207])).loss.backward()
     model = model.eval().to(memory_format=torch.channels_last)
     with torch.no_grad(), torch.autocast("cpu", torch.float16):
-        model(images.to(memory_format=torch.channels_last))
+        model(images[:1].to(memory_format=torch.channels_last))
 
 
 def vit():
@@ -81,14 +83,14 @@ def ddpm_unet():
 
 
 def latent_unet():
-    """A U-Net with Stable Diffusion 1's widths, random weights: inference in bfloat16 on a 32x32 latent."""
-    model = diffusers.UNet2DConditionModel(cross_attention_dim=768, layers_per_block=1).to(torch.bfloat16)
+    """A U-Net with Stable Diffusion 1's widths, random weights: inference on a 32x32 latent."""
+    model = diffusers.UNet2DConditionModel(cross_attention_dim=768, layers_per_block=1)
     with torch.no_grad():
-        model(torch.randn(1, 4, 32, 32).bfloat16(), 500, torch.randn(1, 77, 768).bfloat16())
+        model(torch.randn(1, 4, 32, 32), 500, torch.randn(1, 77, 768))
 
 
 def vae():
-    """A VAE with Stable Diffusion's widths, random weights: training at 64x64, and decoding to 128x128 in float16."""
+    """A VAE with Stable Diffusion's widths, random weights: training at 64x64, and decoding to 24x24 in float16."""
     model = diffusers.AutoencoderKL(
         block_out_channels=(128, 256, 512, 512),
         down_block_types=("DownEncoderBlock2D",) * 4,
@@ -97,20 +99,32 @@ def vae():
     )
     train(model(torch.randn(1, 3, 64, 64)).sample)
     with torch.no_grad():
-        model.half().decode(torch.randn(1, 4, 16, 16).half())
+        model.half().decode(torch.randn(1, 4, 3, 3).half())
 
 
-def main():
+MODELS = {model.__name__: model for model in (resnet, vit, detr, whisper, wav2vec2, ddpm_unet, latent_unet, vae)}
+
+
+def section(name):
+    torch.manual_seed(0)
+    with opconform.capture() as captured:
+        MODELS[name]()
+    print(f"{name}: {captured.summary()}", flush=True)
+    return "\n".join([f"# {name}: {MODELS[name].__doc__}", *captured.lines])
+
+
+def main(names):
+    if unknown := set(names) - set(MODELS):
+        sys.exit(f"unknown model {min(unknown)!r}; choose from {', '.join(MODELS)}")
     versions = ", ".join(f"{each.__name__} {each.__version__}" for each in (torch, transformers, diffusers))
-    lines = [HEADER, f"# Captured on the CPU by scripts/capture_models.py, with {versions}. The inputs were noise."]
-    for model in (resnet, vit, detr, whisper, wav2vec2, ddpm_unet, latent_unet, vae):
-        torch.manual_seed(0)
-        with opconform.capture() as captured:
-            model()
-        print(f"{model.__name__}: {captured.summary()}", flush=True)
-        lines += ["", f"# {model.__doc__}", *captured.lines]
-    SUITE.write_text("\n".join([*lines, ""]), encoding="utf-8")
+    top = f"{HEADER}\n# Captured on the CPU by scripts/capture_models.py, with {versions}. The inputs were noise."
+    for name in names or MODELS:
+        fresh = section(name)
+        earlier = SUITE.read_text(encoding="utf-8").strip().split("\n\n")[1:] if SUITE.exists() else []
+        sections = {text.removeprefix("# ").partition(":")[0]: text for text in earlier} | {name: fresh}
+        kept = [sections[each] for each in MODELS if each in sections]
+        SUITE.write_text("\n\n".join([top, *kept]) + "\n", encoding="utf-8")
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])
