@@ -60,6 +60,8 @@ class Backend:
     declared = Allowances()
     #: Whether contiguous inputs may be views of a longer buffer that ends in poison.
     guards_contiguous = True
+    #: Whether the device's tensors come from the host's allocator though it is not the CPU, as a simulator's do.
+    allocates_on_host = False
     #: How many times over a case's tensors are held in host memory while it runs.
     host_copies = 1.0
 

@@ -30,6 +30,7 @@ _REFUSE_FALLBACK = "TORCH_NPU_FALLBACK_CPU_DISABLE"
 _RECORDED_VARIABLES = (_REFUSE_FALLBACK, "ASCEND_RT_VISIBLE_DEVICES", "ASCEND_LAUNCH_BLOCKING")
 _FALLBACK_WARNING = re.compile(r"operator '([^']+)'.*fall back to (?:run on the )?CPU")
 _FALLBACK_ERROR = re.compile(r"operator '([^']+)'.*CPU fallback is disabled", re.DOTALL)
+_NO_KERNEL = re.compile(r"not implemented for DT_\w+")  # how CANN refuses a dtype
 _FORMAT_NAMES = {code: name for name, code in NPU_FORMATS.items()}
 _NPU_CONVOLUTION_SOURCE = (
     "(lambda x, w, b, stride, padding, dilation, groups: torch_npu.npu_convolution(x, w, b, "
@@ -100,7 +101,7 @@ class NpuBackend(Backend):
             self._set_hf32(not self._hf32)
         watch = _OperatorWatch(self._announced) if self._announced else None
         try:
-            with self._stderr.listening(), watch or nullcontext(), _refusal_as_fallback():
+            with self._stderr.listening(), watch or nullcontext(), _refusals_translated():
                 yield
         except Exception:
             self._report_fallback(watch)  # what the CPU raised says nothing about the device
@@ -123,7 +124,7 @@ class NpuBackend(Backend):
         return tensor, _FORMAT_NAMES.get(code, f"format {code}")
 
     def run(self, call: Call, arguments: dict[str, Any]) -> Any:
-        with _refusal_as_fallback():
+        with _refusals_translated():
             if call.op == "npu_convolution":
                 return invoke(self._npu_convolution, call.op, arguments)
             return super().run(call, arguments)
@@ -160,12 +161,14 @@ def _import_torch_npu() -> Any:
 
 
 @contextmanager
-def _refusal_as_fallback() -> Iterator[None]:
+def _refusals_translated() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
         if refused := _FALLBACK_ERROR.search(str(error)):
             raise Fallback(f"{refused[1]} would run on the CPU") from error
+        if missing := _NO_KERNEL.search(str(error)):
+            raise Unsupported(missing[0]) from error
         raise
 
 

@@ -55,3 +55,14 @@ def geometry(shape: Shape, layout: str, strides: Shape | None = None) -> Geometr
     offset = OFFSET if layout == "offset" else 0
     extent = 0 if 0 in shape else 1 + sum((size - 1) * step for size, step in zip(shape, strides))
     return Geometry(strides, offset, offset + extent)
+
+
+def restride(shape: Shape, strides: Shape, new_shape: Sequence[int]) -> Shape:
+    """Strides for another shape that keep the order of the axes, the zeros, and a gap wherever there was one."""
+    new, old_end, new_end = [0] * len(shape), 1, 1
+    for axis in sorted(
+        (axis for axis, step in enumerate(strides) if step), key=lambda axis: (strides[axis], shape[axis])
+    ):
+        new[axis] = new_end + (strides[axis] > old_end)
+        old_end, new_end = strides[axis] * max(shape[axis], 1), new[axis] * max(new_shape[axis], 1)
+    return tuple(new)

@@ -39,8 +39,17 @@ INTEGERS = ("i64", "i32", "i16", "i8", "u8")
 DTYPE_SPELLINGS = {
     **{name: name for name in DTYPES},
     **{dtype.torch_name: name for name, dtype in DTYPES.items()},
-    "double": "f64", "fp64": "f64", "float": "f32", "fp32": "f32", "half": "f16", "fp16": "f16",
-    "long": "i64", "int": "i32", "short": "i16", "char": "i8", "byte": "u8",
+    "double": "f64",
+    "fp64": "f64",
+    "float": "f32",
+    "fp32": "f32",
+    "half": "f16",
+    "fp16": "f16",
+    "long": "i64",
+    "int": "i32",
+    "short": "i16",
+    "char": "i8",
+    "byte": "u8",
 }
 
 #: Each layout, with the lowest rank that it applies to.

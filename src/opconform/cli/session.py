@@ -13,15 +13,16 @@ from typing import Protocol
 
 from opconform.backends.names import kernels_path, split_backends
 from opconform.backends.sources import fingerprint
-from opconform.cli.config import Config
+from opconform.cli.config import Config, parse_duration
 from opconform.cli.main import INTERRUPTED
 from opconform.cli.progress import Meter
 from opconform.engine.child import run_errand, warm_up
 from opconform.engine.messages import Errand, Ready, Task
 from opconform.engine.plan import Plan
-from opconform.engine.pool import Pool
+from opconform.engine.pool import Pool, default_jobs
 from opconform.engine.settings import Settings
 from opconform.errors import UsageError
+from opconform.expectations.file import Expectations
 from opconform.reports.terminal import make_console, print_header, print_report
 from opconform.reports.text import printable
 from opconform.reports.write import write_reports
@@ -73,6 +74,7 @@ class Session:
         if scheduler is None:  # so that torch loads while the cases are read
             warm_up(backward=any(target in (*GENERATED, "fuzz") for target in config.targets))
         self.settings = config.settings()
+        self.expectations = Expectations(config.expect) if config.expect else None
         self.console = make_console()
         self.backends: list[str] = []
 
@@ -132,6 +134,12 @@ class Session:
             started=datetime.now(timezone.utc).isoformat(timespec="seconds"),
         )
 
+    def _mark(self, result: Result) -> Result:
+        result.known = None
+        if self.expectations is not None:
+            self.expectations.mark(result)
+        return result
+
     def _begin(self, info: RunInfo) -> Summary:
         self.folder.start(info)
         return Summary()
@@ -143,7 +151,7 @@ class Session:
                 f"cannot resume {self.folder.path}: its run had another {', '.join(changes)}. "
                 "Restore that, or drop --resume to start over"
             )
-        self.folder.repair()
+        self.folder.repair(self._mark)
         self.folder.clear_derived()
         self.folder.write_info(info)
         plan.drop(result.case for result in self.folder.results())
@@ -166,11 +174,19 @@ class Session:
         try:
             with self.folder.journal() as append, Meter("checking", progress()[1]) as meter:
                 for result in runner.run(tasks):
-                    append(result)
+                    append(self._mark(result))
                     summary.add(result)
                     if meter.is_due():
                         meter.show(progress()[0], f"{summary.total:,} cases, {summary.failures:,} failed")
             info.complete = True
+            runner.close()
+            if self.expectations is not None:
+                info.stale_expectations = self.expectations.stale(
+                    {op for op, each in summary.coverage.items() if each.checked}
+                )
+            if summary.failures and self.config.shrink and self.scheduler is None:
+                self._save_counts(info, summary)
+                findings = self._triage()
         except KeyboardInterrupt:
             interrupted = True
             summary = Summary(self.folder.results())  # it may have come between the journal and the count
@@ -189,8 +205,23 @@ class Session:
             self.console.print("Interrupted. The results so far are saved; add --resume to go on.")
         return INTERRUPTED if interrupted else summary.verdict(info)[0]
 
-    def _save(self, info: RunInfo, summary: Summary, findings: list[Finding]) -> None:
+    def _triage(self) -> list[Finding]:
+        from opconform.triage.findings import Triage
+
+        seconds, began = parse_duration(self.config.shrink_time), time.monotonic()
+        note = f"Shrinking the failures for up to {seconds:g} s; --shrink-time changes that, and --no-shrink skips it."
+        print(note, file=sys.stderr)
+        triage = Triage(self.folder, self.backends, self.settings, self.config.jobs or default_jobs(), seconds)
+        with Meter("shrinking", seconds) as meter:
+            return triage.run(
+                lambda done, total: meter.show(time.monotonic() - began, f"{done:,} of {total:,} explained")
+            )
+
+    def _save_counts(self, info: RunInfo, summary: Summary) -> None:
         info.counts, info.seconds = summary.count_table(), round(time.monotonic() - self.began, 2)
         self.folder.write_info(info)
+
+    def _save(self, info: RunInfo, summary: Summary, findings: list[Finding]) -> None:
+        self._save_counts(info, summary)
         self.folder.write_findings(findings)
         write_reports(self.folder, info, summary)

@@ -14,17 +14,22 @@ from opconform.backends import clock
 from opconform.backends.base import Backend, Fallback, Unsupported
 from opconform.cases.model import GRADIENT, Call, Case, TensorSpec
 from opconform.engine import dirt
-from opconform.engine.judge import Judge, Results, refusal, result_label
+from opconform.engine.judge import Judge, Results, refusal
 from opconform.engine.placed import Placed
 from opconform.engine.settings import Settings
 from opconform.engine.verdict import Stop, Verdict, wrong
 from opconform.errors import CaseError, describe_error
 from opconform.ops.base import INDICES, OUTPUT, Operands
 from opconform.ops.registry import OPS
-from opconform.results.model import Result, Status, Symptom
+from opconform.results.model import Result, Status, Symptom, result_label
 from opconform.specs.cost import call_cost
 from opconform.tensors.buffers import HostTensor, make_tensor, same_bits
 from opconform.tensors.values import is_finite, is_spread, tensor_seed
+
+#: A call that is more work than this runs once, unless its line says repeat(...).
+REPEATED_WORK = 400_000
+
+Prepared = tuple[dict[str, HostTensor], Judge]
 
 
 def check_case(case: Case, backend: Backend, settings: Settings) -> Result:
@@ -46,7 +51,11 @@ def operands_of(call: Call, hosts: dict[str, HostTensor]) -> Operands:
 class CaseCheck:
     """After `run`, `verdict` holds the tensors behind a failure, and `spent` says that the process should not go on."""
 
-    def __init__(self, case: Case, backend: Backend, settings: Settings) -> None:
+    def __init__(
+        self, case: Case, backend: Backend, settings: Settings, shared: dict[int, Prepared] | None = None
+    ) -> None:
+        """Checks of one case on several backends may have the same `shared`, to make inputs and reference once."""
+        self._shared = shared
         self.case, self.backend = case, backend
         self.settings = (
             replace(settings, allow=settings.allow | backend.declared) if backend.declared.entries else settings
@@ -101,14 +110,15 @@ class CaseCheck:
         except Exception as error:
             if call.output_shape is not None or call.rejects:  # otherwise the case itself is probably at fault
                 return self._raised(error)
-        hosts = host_tensors(call, self.settings.seed, self._position)
-        operands, large = operands_of(call, hosts), call_cost(call).large
+        cost = call_cost(call)
+        hosts, judge = self._prepare(call, cost.large)
+        operands = judge.operands
+        large, runs = cost.large, max(call.repeat, self.settings.repeat if cost.work <= REPEATED_WORK else 1)
         if call.rejects:
             return self._check_rejection(call, hosts, operands)
-        judge = Judge(OPS[call.op], operands, self.settings, in_blocks=large and call.output_shape is not None)
         judge.prepare()
         verdict, placed, first = Verdict(), None, None
-        for attempt in range(max(call.repeat, 1 if large else self.settings.repeat)):
+        for attempt in range(runs):
             self._attempt = attempt
             try:
                 placed, results, no_backward = self._run(call, hosts, placed, judge, large)
@@ -123,6 +133,16 @@ class CaseCheck:
             if no_backward:
                 return no_backward
         return verdict
+
+    def _prepare(self, call: Call, large: bool) -> Prepared:
+        if self._shared is not None and self._position in self._shared:
+            return self._shared[self._position]
+        hosts = host_tensors(call, self.settings.seed, self._position)
+        in_blocks = large and call.output_shape is not None
+        prepared = hosts, Judge(OPS[call.op], operands_of(call, hosts), self.settings, in_blocks=in_blocks)
+        if self._shared is not None:
+            self._shared[self._position] = prepared
+        return prepared
 
     def _place(self, hosts: dict[str, HostTensor], large: bool) -> dict[str, Placed]:
         placed = {}
@@ -145,7 +165,7 @@ class CaseCheck:
             with backend.running(call):
                 placed = placed or self._place(hosts, large)
                 live, no_backward = self._forward_and_backward(call, placed, judge, large)
-                for name, each in placed.items():
+                for name, each in placed.items() if self._attempt == 0 else ():
                     if damage := each.damage(name):
                         raise Stop(damage)
                 results = {name: _plain(backend.fetch(tensor)) for name, tensor in live.items()}

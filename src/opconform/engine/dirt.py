@@ -12,6 +12,7 @@ from opconform.backends.base import Backend
 
 #: glibc's option that fills each allocation with the complement of a byte.
 M_PERTURB = -6
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 #: By run. 0x7f is about 3.39e38 in float32 and bfloat16, and NaN in float16. The next run gets other bytes.
 DIRT = (0x7F, 0xF3)
 
@@ -23,10 +24,17 @@ def dirty(backend: Backend, sizes: list[int], attempt: int) -> None:
     byte = DIRT[attempt % len(DIRT)]
     if _mallopt is not None:
         _mallopt(M_PERTURB, byte ^ 0xFF)
-    if _mallopt is None or backend.device.type != "cpu":
+    if _mallopt is None or not (backend.device.type == "cpu" or backend.allocates_on_host):
         # Caching allocators hand back the blocks that were just freed.
         blocks = [backend.place(torch.full((size,), byte, dtype=torch.uint8)) for size in sizes]
         del blocks
+
+
+def keep_freed_memory() -> None:
+    """For a worker: have glibc reuse freed memory, rather than return it and fault its pages in again."""
+    if _mallopt is not None:
+        _mallopt(M_MMAP_THRESHOLD, 2**25)
+        _mallopt(M_TRIM_THRESHOLD, 2**27)
 
 
 def clean() -> None:

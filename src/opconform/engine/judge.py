@@ -19,7 +19,7 @@ from opconform.numerics.precision import HALVES, precision_for
 from opconform.numerics.rtol import RtolTally
 from opconform.ops.base import INDICES, OUTPUT, Expectations, Op, Operands
 from opconform.ops.blocks import Block, Index
-from opconform.results.model import Status, Symptom, Worst
+from opconform.results.model import Status, Symptom, Worst, result_label
 from opconform.tensors.threads import map_blocks
 
 Results = dict[str, Tensor]
@@ -31,10 +31,6 @@ _EXPLANATIONS = {
     HALF_ACCUMULATE: "intermediate values kept in half precision",
     HALF_COMPUTE: "float32 computed in float16",
 }
-
-
-def result_label(name: str) -> str:
-    return name if name in (OUTPUT, INDICES) else f"gradient of {name}"
 
 
 def expect(op: Op, operands: Operands) -> Expectations:

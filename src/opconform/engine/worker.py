@@ -105,8 +105,10 @@ class _Worker:
 
         from opconform.backends.functions import import_file
         from opconform.backends.registry import open_backend
+        from opconform.engine.dirt import keep_freed_memory
 
         torch.set_num_threads(1)
+        keep_freed_memory()
         if name is None:
             return Ready()
         for path in self.settings.operator_paths():

@@ -20,11 +20,11 @@ class VariantBackend(Backend):
     host_copies = 6.0
 
     def __init__(self, variant: Variant) -> None:
-        self._variant = variant
+        self.variant = variant
         self._kernels = variant.kernels()
 
     def describe(self) -> Description:
-        return Description(f"simulated NPU with the kernel {self._variant.name}", simulated=True)
+        return Description(f"simulated NPU with the kernel {self.variant.name}", simulated=True)
 
     def kernel(self, call: Call) -> Kernel:
         if call.op not in self._kernels:
@@ -43,7 +43,7 @@ class VariantBackend(Backend):
     def script(self, call: Call) -> Script:
         setup = (
             "from opconform.faults.library import get_variant, tagged",
-            f"kernels = get_variant({self._variant.name!r}).kernels()",
+            f"kernels = get_variant({self.variant.name!r}).kernels()",
         )
         return Script("\n".join(setup), f"kernels[{call.op!r}]", "tagged({tensor}, {code})")
 

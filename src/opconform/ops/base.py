@@ -16,11 +16,21 @@ from opconform.numerics.expected import Expected
 from opconform.numerics.precision import Precision
 from opconform.ops.blocks import Block, cut
 from opconform.ops.invoke import invoke, torch_function
+from opconform.results.model import INDICES, OUTPUT
 from opconform.specs.base import Spec
 
-#: Results go by these names, and each gradient by the name of its tensor.
-OUTPUT = "output"
-INDICES = "indices"
+__all__ = [
+    "INDICES",
+    "OUTPUT",
+    "UNMATCHABLE",
+    "Evaluation",
+    "Expectations",
+    "Op",
+    "Operands",
+    "moved",
+    "summed",
+    "undecided",
+]
 
 #: Stands for a result that the reference cannot give.
 UNMATCHABLE = math.pi / 7

@@ -22,6 +22,8 @@ class Picture:
     expected: list[list[float | str]]
     #: Error over bound. An element is wrong if this is above 1.
     excess: list[list[float | str]]
+    #: The case that it shows: the finding's, or a roomier one that fails in the same way.
+    case: str | None = None
 
 
 @dataclass

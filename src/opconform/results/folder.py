@@ -126,11 +126,11 @@ class ResultsFolder:
             self.write_info(info)
             (self.path / JOURNAL).touch()
 
-    def repair(self) -> None:
-        """Drop a half-written last line, so that the journal can be appended to."""
+    def repair(self, update: Callable[[Result], Result]) -> None:
+        """Drop a half-written last line, so that the journal can be appended to, and update the other results."""
         with self._writing():
             (self.path / JOURNAL).touch()
-        self.write_results(self.results())
+        self.write_results(map(update, self.results()))
 
     def clear_derived(self) -> None:
         scripts = [each for each in (self.path / REPRO).glob("*.py") if _REPRO_NAME.fullmatch(each.name)]

@@ -9,6 +9,14 @@ from typing import Any
 
 from opconform.cases.model import Case
 
+#: Results go by these names, and each gradient by the name of its tensor.
+OUTPUT = "output"
+INDICES = "indices"
+
+
+def result_label(name: str) -> str:
+    return name if name in (OUTPUT, INDICES) else f"gradient of {name}"
+
 
 class Status(str, Enum):
     PASS = "pass"

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from opconform.cases.canonical import canonical_tensor, is_int, is_number, plain_number
+from opconform.cases.geometry import restride
 from opconform.cases.model import Arguments, Call, Shape, TensorSpec, literal
 from opconform.errors import CaseError, suggest
 
@@ -27,10 +29,17 @@ class Param:
 class Spec:
     """An operator's signature. Its reference and bound are in `opconform.ops`."""
 
+    #: For each argument that names a mode, its values, the simplest first.
+    modes: Mapping[str, Sequence[str]] = {}
+    #: Arguments that `extents` spells out under other names.
+    sizing: Sequence[str] = ()
+
     def __init__(self, name: str, family: str, params: Sequence[Param]) -> None:
         self.name = name
         self.family = family
         self.params = tuple(params)
+        #: Operators of one kin differ in rank or in name only, so they often share a fault.
+        self.kin = re.sub(r"[123]d$", "", name)
 
     def bind(self, positional: Sequence[Any], keywords: Arguments) -> Arguments:
         """Every parameter's value, in order, as Python would bind them. The values are not checked."""
@@ -76,6 +85,29 @@ class Spec:
         """How many leading axes of the input can be cut, each piece giving the same piece of the output."""
         return 0
 
+    def dimensions(self, args: Arguments) -> dict[str, list[tuple[str, int]]]:
+        """Each size that can change by itself, with the tensors' axes that have it.
+
+        By default, axes of equal size above 1 are taken to be one size.
+        """
+        found: dict[object, list[tuple[str, int]]] = {}
+        for name, value in args.items():
+            for axis, size in enumerate(value.shape if isinstance(value, TensorSpec) else ()):
+                found.setdefault(size if size > 1 else (name, axis), []).append((name, axis))
+        return {f"{places[0][0]} dimension {places[0][1]}": places for places in found.values()}
+
+    def extents(self, args: Arguments) -> dict[str, int]:
+        """The sizes that the shrinker may change, by name."""
+        return {label: args[places[0][0]].shape[places[0][1]] for label, places in self.dimensions(args).items()}
+
+    def resized(self, args: Arguments, extents: Mapping[str, int]) -> Arguments:
+        """`args` with these values for all of its extents."""
+        shapes = {name: list(value.shape) for name, value in args.items() if isinstance(value, TensorSpec)}
+        for label, places in self.dimensions(args).items():
+            for name, axis in places:
+                shapes[name][axis] = extents[label]
+        return reshaped(args, **shapes)
+
     def pieces(self, call: Call) -> int:
         """The most blocks that the reference can be cut into."""
         return math.prod(call.input.shape[: self.independent_axes(call.args)])
@@ -83,6 +115,29 @@ class Spec:
     def scratch(self, args: Arguments) -> float:
         """Extra numbers that the reference holds for each output."""
         return 0
+
+
+def reshaped(args: Arguments, **shapes: Sequence[int]) -> Arguments:
+    """`args` with new shapes for those of these tensors that it has. Explicit strides keep their order and gaps."""
+    changed = dict(args)
+    for name, shape in shapes.items():
+        if (old := args[name]) is not None and tuple(shape) != old.shape:
+            changed[name] = replace(
+                old, shape=tuple(shape), strides=old.strides and restride(old.shape, old.strides, shape)
+            )
+    return changed
+
+
+def axis_names(total: int, spatial: int) -> list[str]:
+    """For a tensor of rank `total` whose last axes are spatial."""
+    spatial = max(min(spatial, 3, total), 0)
+    leading = ["batch", "channels"][max(2 - total + spatial, 0) :]
+    outer = [f"dimension {axis}" for axis in range(total - spatial - len(leading))]
+    return [*outer, *leading, *("depth", "height", "width")[3 - spatial :]]
+
+
+def input_dimensions(args: Arguments, spatial: int) -> dict[str, list[tuple[str, int]]]:
+    return {label: [("input", axis)] for axis, label in enumerate(axis_names(len(args["input"].shape), spatial))}
 
 
 def per_axis(value: Any, rank: int) -> tuple[Any, ...]:

@@ -3,10 +3,23 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from opconform.cases.model import Arguments, Call, Shape
-from opconform.specs.base import Param, Spec, axes, collapse, integer, optional, per_axis, tensor, window_count
+from opconform.specs.base import (
+    Param,
+    Spec,
+    axes,
+    axis_names,
+    collapse,
+    integer,
+    optional,
+    per_axis,
+    reshaped,
+    tensor,
+    window_count,
+)
 
 TENSORS = (Param("input", tensor), Param("weight", tensor))
 
@@ -53,6 +66,25 @@ class Conv(Spec):
     def independent_axes(self, args: Arguments) -> int:
         return len(args["input"].shape) - self.rank(args) - 1
 
+    def extents(self, args: Arguments) -> dict[str, int]:
+        rank, shape, weight, groups = self.rank(args), args["input"].shape, args["weight"].shape, args["groups"]
+        channels = (weight[0] // groups, weight[1]) if self.transposed else (weight[1], weight[0] // groups)
+        names = axis_names(rank, rank)
+        return {
+            **({"batch": shape[0]} if len(shape) > rank + 1 else {}),
+            "groups": groups,
+            **dict(zip(("input channels", "output channels"), channels)),  # in each group
+            **{f"kernel {name}": size for name, size in zip(names, weight[2:])},
+            **dict(zip(names, shape[-rank:])),
+        }
+
+    def resized(self, args: Arguments, extents: Mapping[str, int]) -> Arguments:
+        rank, sizes = self.rank(args), list(extents.values())
+        *batch, groups, inputs, outputs = sizes[: -2 * rank]
+        channels = (groups * inputs, outputs) if self.transposed else (groups * outputs, inputs)
+        shape, weight = (*batch, groups * inputs, *sizes[-rank:]), (*channels, *sizes[-2 * rank : -rank])
+        return reshaped({**args, "groups": groups}, input=shape, weight=weight, bias=[groups * outputs])
+
     def cuts_rows(self, args: Arguments) -> bool:
         """Whether a forward reference can also be cut along the first spatial axis."""
         return bool(self.independent_axes(args)) and not self.transposed and not isinstance(args["padding"], str)
@@ -72,7 +104,7 @@ class NpuConvolution(Conv):
 
     def __init__(self) -> None:
         super().__init__(0)
-        self.name = "npu_convolution"
+        self.name, self.kin = "npu_convolution", "conv"
         spatial = (Param("stride", axes(0), 1), Param("padding", axes(0), 0), Param("dilation", axes(0), 1))
         self.params = (*TENSORS, Param("bias", optional(tensor), None), *spatial, Param("groups", integer, 1))
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from opconform.cases.model import Arguments, Shape
-from opconform.specs.base import Param, Spec, integers, number, optional, tensor, text
+from opconform.specs.base import Param, Spec, input_dimensions, integers, number, optional, tensor, text
 
 
 class Pad(Spec):
     def __init__(self, name: str, *params: Param) -> None:
         super().__init__(name, "pad", (Param("input", tensor), Param("pad", integers), *params))
         self._default_value = params[-1].default
+        self.kin, self.modes = "pad", {"mode": ("constant", "replicate", "reflect", "circular")}
 
     def drop_redundant(self, args: Arguments) -> None:
         if str(args["value"]) == "0":  # not -0.0
@@ -22,6 +23,9 @@ class Pad(Spec):
         for position, amount in enumerate(pad):
             shape[-1 - position // 2] += amount
         return tuple(shape) if min(shape, default=0) >= 0 else None
+
+    def dimensions(self, args: Arguments) -> dict[str, list[tuple[str, int]]]:
+        return input_dimensions(args, max(len(args["pad"]) // 2, len(args["input"].shape) - 2))
 
     def independent_axes(self, args: Arguments) -> int:
         return len(args["input"].shape) - len(args["pad"]) // 2

@@ -7,7 +7,19 @@ from collections.abc import Sequence
 from typing import Any
 
 from opconform.cases.model import Arguments, Shape
-from opconform.specs.base import Param, Spec, axes, collapse, flag, integer, optional, per_axis, tensor, window_count
+from opconform.specs.base import (
+    Param,
+    Spec,
+    axes,
+    collapse,
+    flag,
+    input_dimensions,
+    integer,
+    optional,
+    per_axis,
+    tensor,
+    window_count,
+)
 
 RETURN_INDICES = Param("return_indices", flag, False)
 
@@ -17,6 +29,9 @@ class Pool(Spec):
         super().__init__(f"{name}{rank}d", "pool", (Param("input", tensor), *params))
         self.rank = rank
         self.is_max = "max" in name
+
+    def dimensions(self, args: Arguments) -> dict[str, list[tuple[str, int]]]:
+        return input_dimensions(args, self.rank)
 
     def independent_axes(self, args: Arguments) -> int:
         return len(args["input"].shape) - self.rank

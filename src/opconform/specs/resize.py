@@ -12,6 +12,7 @@ from opconform.specs.base import (
     Spec,
     collapse,
     flag,
+    input_dimensions,
     integer,
     integers,
     number,
@@ -38,6 +39,8 @@ class Resize(Spec):
         super().__init__(name, "vision", (Param("input", tensor), *target, *params))
         self._implied = {"mode": "nearest", "align_corners": None, "recompute_scale_factor": None, "antialias": False}
         self._implied.update(implied)
+        self.kin = "interpolate"
+        self.modes = {"mode": ("nearest", "linear", "bilinear", "trilinear", "nearest-exact", "area", "bicubic")}
 
     def as_interpolate(self, args: Arguments) -> Arguments:
         """The arguments with which `interpolate` does the same."""
@@ -64,6 +67,9 @@ class Resize(Spec):
 
     def terms(self, args: Arguments) -> int:
         return 2 ** (len(args["input"].shape) - 2)
+
+    def dimensions(self, args: Arguments) -> dict[str, list[tuple[str, int]]]:
+        return input_dimensions(args, len(args["input"].shape) - 2)
 
     def independent_axes(self, args: Arguments) -> int:
         return 2

@@ -11,7 +11,7 @@ from opconform.cases.model import GRADIENT, Case
 from opconform.cases.vocabulary import FLOATS
 from opconform.specs.cost import case_cost
 from opconform.suites.covering import cover
-from opconform.suites.space import JOINT_LAYOUTS, TENSOR_LAYOUTS, Axes, Pick, Space
+from opconform.suites.space import FORMAT_COUNT, JOINT_LAYOUTS, TENSOR_LAYOUTS, Axes, Pick, Space
 
 BLOCK_LIMITS = tuple(2**power for power in range(3, 12))
 LAUNCH_LIMITS = (2**15, 2**16)
@@ -83,6 +83,22 @@ class Designer:
                     pick[f"{name} turn"] = next(turn)
             yield self._case(pick)
 
+    def single_layouts(self) -> Iterator[Case]:
+        """Each layout and NPU format on one tensor alone, with sizes that all differ, so that a mix-up must show."""
+        space = self.space
+        names = (*space.tensors, GRADIENT)
+        for name in names:
+            choices = [(layout, 0) for layout in TENSOR_LAYOUTS[1:-1]] + [("npu", turn) for turn in range(FORMAT_COUNT)]
+            for count, (layout, turn) in enumerate(choices):
+                if layout == "npu" and not self._is_ours(count):
+                    continue
+                sizes = dict(zip(space.extents, itertools.cycle(self.rng.sample((3, 4, 5, 7), 4))), batch=2)
+                sizes |= {each: self.rng.choice((17, 19)) for each in sizes if "channels" in each and layout == "npu"}
+                layouts = {f"{each} layout": layout if each == name else "contiguous" for each in names}
+                uneven = {"kernel": "uneven"} if "kernel" in space.options else {}
+                pick = {**self._ordinary(), **space.sensitive, **uneven, **sizes, **layouts, f"{name} turn": turn}
+                yield self._case({**pick, "layouts": None, "dtype": self.rng.choice(("f32", "f32", "f16"))})
+
     def clusters(self) -> Iterator[Case]:
         """Triples of the axes on which faults cluster: arguments, with the dtype and the layout."""
         space = self.space
@@ -125,37 +141,47 @@ class Designer:
                 pick["groups"] = 1
             yield {**pick, "frugal": max(others) < 3, **fixed, **sizes}
 
+    def _is_ours(self, count: int) -> bool:
+        return count % self.space.modes == self.space.turn
+
     def block_limits(self) -> Iterator[Case]:
         """Each size in turn just under, at and over each block and vector width."""
         for name in (*self.space.extents, *self.space.sized_options):
-            for limit, step in itertools.product(BLOCK_LIMITS, (-1, 0, 1)):
+            for count, (step, limit) in enumerate(itertools.product((-1, 0, 1), BLOCK_LIMITS)):
+                if step < 1 and not self._is_ours(count):
+                    continue
                 others = (2, 3, 4) if limit <= 64 else (1, 2, 2, 3) if limit <= 256 else (1, 2)
                 measure = self.rng.choice(("input", "output")) if name in self.space.spatial else "input"
                 fixed = {"pass": "backward"} if step > 0 else {}
-                yield self._within(200_000, self._stretched({name: limit + step}, others, measure=measure, **fixed))
+                yield self._within(150_000, self._stretched({name: limit + step}, others, measure=measure, **fixed))
 
     def launch_limits(self) -> Iterator[Case]:
         """Each size in turn around 2^15 and 2^16. A fault there shows past the limit, so those rows do the most."""
         space = self.space
         for name in (*space.extents, *space.sized_options):
-            for size in (2**15 - 1, 2**15, 2**15 + 1, 2**16 - 1, 2**16):
+            sizes = [limit + step for limit in LAUNCH_LIMITS for step in (-1, 0, 1)]
+            if name in space.slow_sizes:
+                sizes = sizes[-1:]
+            else:
+                sizes = [size for count, size in enumerate(sizes[:-1]) if self._is_ours(count)]
+                yield from self.past_launch_limit({name: 2**16 + 1})
+            for size in sizes:
                 rows = self._stretched({name: size}, (1,), **{"pass": "forward", "layouts": "contiguous"})
-                yield self._within(200_000, rows)
-            yield from self.past_launch_limit({name: 2**16 + 1})
+                yield self._within(150_000, rows)
         last = space.spatial[-1]
         pairs = [("batch", "channels"), ("channels", last), ("batch", last), *itertools.pairwise(space.spatial)]
         pairs += itertools.pairwise(
             name for name in (*space.extents, *space.sized_options) if name.startswith("output ")
         )
         for first, second in pairs:
-            yield from self.past_launch_limit({first: 257, second: 259})
+            yield next(self.past_launch_limit({first: 257, second: 259}))
 
     def past_launch_limit(self, sizes: dict[str, int]) -> Iterator[Case]:
         measure = "output" if set(sizes) <= set(self.space.spatial) else "input"
         plain = {"measure": measure, "data": "signed", "dtype": "f32", "pass": "backward", "layouts": "contiguous"}
-        yield self._within(1_500_000, self._stretched(sizes, (1, 2, 2), **plain))
+        yield self._within(900_000, self._stretched(sizes, (1, 2, 2), **plain))
         other = {"measure": measure, "dtype": self.rng.choice(COMMON_DTYPES), "layouts": "channels_last"}
-        yield self._within(700_000, self._stretched(sizes, (1, 2), **other))
+        yield self._within(400_000, self._stretched(sizes, (1, 2), **other))
 
     def neighbours(self) -> Iterator[Case]:
         """Calls in a row that differ in one choice, for a cache whose key lacks it; and equal calls on new data."""

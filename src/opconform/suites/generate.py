@@ -21,6 +21,7 @@ def _smoke(design: Designer) -> Iterator[Case]:
 
 
 def _standard(design: Designer) -> Iterator[Case]:
+    yield from design.single_layouts()
     if design.space.is_alias:  # on most devices it shares its kernels with the operator that it stands for
         yield from design.combinations(1)
         yield from design.plain(40)

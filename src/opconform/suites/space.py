@@ -26,6 +26,7 @@ TENSOR_LAYOUTS = (*LAYOUTS, "permuted", "padded", "npu")
 JOINT_LAYOUTS = ("contiguous", "channels_last", "mixed", "any", "blocked")
 _FORMATS = ("nc1hwc0", "fractal_z", "nhwc", "fractal_nz", "nchw", "nd")
 _VOLUME_FORMATS = ("ndc1hwc0", "fractal_z_3d", "ndhwc", "fractal_nz", "ncdhw", "nd")
+FORMAT_COUNT = len(_FORMATS)
 
 SUM_DATA = ("signed", "whole", "positive", "negative", "offset", "large", "small", "special")
 COPY_DATA = ("signed", "large", "small", "special")
@@ -54,6 +55,10 @@ class Space:
         self.extents: Axes = {"batch": BATCHES, "channels": CHANNELS, **dict.fromkeys(self.spatial, SIZES)}
         #: Options that are also sizes.
         self.sized_options: Sequence[str] = ()
+        #: Those of them that the CPU is too slow to take to the launch limits in every combination.
+        self.slow_sizes: Sequence[str] = ()
+        #: Which of how many modes this is, of one operator at one rank. Modes share out the sizes under a limit.
+        self.turn, self.modes = 0, 1
         #: Options as real models set them, where kernels have their fast paths.
         self.presets: Sequence[Pick] = ({},)
         #: Choices under which every option changes the result.

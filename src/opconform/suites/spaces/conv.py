@@ -32,6 +32,7 @@ class ConvSpace(Space):
             self.extents["batch"], self.rare_dtypes = BATCHES[:-1], ()
         # A transposed kernel's cost can grow with the square of its width.
         self.sized_options = ("groups",) if self.transposed else ("groups", "kernel width")
+        self.slow_sizes = ("groups", "batch") if self.transposed else ("groups",)
         self.presets = (
             {"kernel": 3, "padding": 1},
             {"kernel": 1},

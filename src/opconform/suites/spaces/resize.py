@@ -55,8 +55,9 @@ class ResizeSpace(Space):
         factors = [self._factor(pick["scale"], size, rng, pick.get("frugal", False)) for size in sizes]
         natural = [math.floor(size * factor) for size, factor in zip(sizes, factors)]
         outputs = [pick.get(f"output {name}", out) for name, out in zip(self.spatial, natural)]
-        if self.antialias and outputs[1] == 1 and outputs[0] not in (1, sizes[0]):
-            outputs[1] = 2  # torch's own kernel is wrong there, and with it every backend built on it
+        # One pixel wide, torch's own antialias and uint8 kernels are wrong, and with them every backend built on them.
+        if self.mode in ("bilinear", "bicubic") and outputs[1] == 1 and (self.antialias or pick["dtype"] == "u8"):
+            outputs[1] = 2
         args: Arguments = {"input": self.shape(pick, sizes)}
         if pick["given"] == "size" or outputs != natural:
             args["size"] = tuple(outputs)

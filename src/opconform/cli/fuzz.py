@@ -1,0 +1,71 @@
+"""`opconform fuzz`."""
+
+from __future__ import annotations
+
+import itertools
+import random
+from collections.abc import Iterator
+from typing import Annotated
+
+import typer
+
+from opconform.cli import options
+from opconform.errors import UsageError
+
+#: If this many draws in a row give no new case that the filters select, there is none.
+FRUITLESS_DRAWS = 5000
+
+
+def fuzz(
+    backend: options.Backend = None,
+    time: Annotated[str, typer.Option("--time", metavar="TIME", help="How long to go on, such as 90s or 1h.")] = "10m",
+    out: options.Out = None,
+    op: options.Ops = None,
+    dtype: options.Dtypes = None,
+    allow: options.Allow = None,
+    seed: Annotated[
+        int | None, typer.Option(metavar="N", help="Seed of the cases and their data. Default: a new one.")
+    ] = None,
+    jobs: options.Jobs = None,
+    timeout: options.Timeout = None,
+    expect: options.Expect = None,
+    shrink: options.Shrink = None,
+    shrink_time: options.ShrinkTime = None,
+) -> None:
+    """Check a backend on fresh random cases until the time is up."""
+    from opconform.cli.config import configure, parse_duration
+    from opconform.cli.session import Session
+    from opconform.engine.messages import Task
+    from opconform.suites.generate import fresh_cases
+
+    seconds = parse_duration(time)
+    config = configure(
+        targets=["fuzz"],
+        backend=backend,
+        out=out,
+        op=op,
+        dtype=dtype,
+        allow=allow,
+        seed=random.randrange(10**6) if seed is None else seed,
+        jobs=jobs,
+        timeout=timeout,
+        expect=expect,
+        shrink=shrink,
+        shrink_time=shrink_time,
+    )
+    session, selection = Session(config), config.selection()
+
+    def tasks() -> Iterator[Task]:
+        source, seen = fresh_cases(config.seed, selection.ops), set()
+        while True:
+            drawn = itertools.islice(source, FRUITLESS_DRAWS)
+            case = next((each for each in drawn if each in selection and hash(each.id) not in seen), None)
+            if case is None:
+                if not seen:
+                    raise UsageError("nothing to check: no operator's parameter space has what --op and --dtype select")
+                return
+            seen.add(hash(case.id))
+            yield Task.of(case, "fuzz")
+
+    session.console.print(f"Fuzzing for {time} with --seed {config.seed}")
+    raise typer.Exit(session.run_stream(tasks(), seconds))

@@ -1,0 +1,120 @@
+"""One entry of an expectations file: which failures it covers, and why they are tolerated."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from opconform.cases.model import GRADIENT, Case
+from opconform.cases.vocabulary import LAYOUTS, NPU_FORMATS
+from opconform.errors import UsageError, suggest
+from opconform.expectations.conditions import Condition
+from opconform.language import parse_line
+from opconform.results.model import FAILURES, Result
+from opconform.specs import SPECS, select_operators
+from opconform.specs.features import BACKWARD, DATA, DTYPE, LAYOUT, RANK, features
+from opconform.suites.targets import select_dtypes
+
+KEYS = ("case", "op", "dtype", "layout", "backward", "tensor", "where", "status", "reason")
+_LAYOUTS = (*LAYOUTS, *NPU_FORMATS, "strides")
+_SPATIAL = ("depth", "height", "width")
+_EXTENTS = (
+    *("batch", "channels", "input channels", "output channels", "channels per group", *_SPATIAL),
+    *(f"{kind} {name}" for kind in ("kernel", "output") for name in _SPATIAL),
+)
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """A part that is None matches anything."""
+
+    statuses: frozenset[str]
+    reason: str
+    cases: frozenset[str] | None
+    ops: frozenset[str] | None
+    dtypes: frozenset[str] | None
+    layouts: frozenset[str] | None
+    tensors: frozenset[str] | None
+    where: dict[str, Condition]
+
+    def matches(self, result: Result, case: Case) -> bool:
+        """In a sequence, the call that failed is the one that must match. A crash may have come from any."""
+        if result.status not in self.statuses or (self.cases is not None and case.id not in self.cases):
+            return False
+        if self.tensors is not None and result.tensor not in self.tensors:
+            return False
+        position = (result.call or 1) - 1
+        for call in case.calls[position : position + 1] if result.symptom or result.call else case.calls:
+            layouts = {tensor.layout for tensor in call.all_tensors.values()}
+            simple = ((self.ops, {call.op}), (self.dtypes, {call.input.dtype}), (self.layouts, layouts))
+            if all(wanted is None or wanted & found for wanted, found in simple):
+                known = features(call)
+                if all(name in known and each.holds(known[name]) for name, each in self.where.items()):
+                    return True
+        return False
+
+    @classmethod
+    def from_toml(cls, entry: Any) -> Pattern:
+        if not isinstance(entry, dict):
+            raise UsageError("an entry is a table that starts with [[expect]]")
+        for key in entry:
+            if key not in KEYS:
+                raise UsageError(f"unknown key {key!r}; {suggest(key, KEYS)} (arguments go under `where`)")
+        if not isinstance(reason := entry.get("reason"), str) or not reason.strip():
+            raise UsageError('an entry needs a reason, such as reason = "tracked as bug 123"')
+        statuses = _names(entry, "status", sorted(map(str, FAILURES)))
+        if not statuses:
+            raise UsageError('an entry needs a status, such as status = "wrong"')
+        lines, ops, dtypes = (_texts(entry, key) for key in ("case", "op", "dtype"))
+        operators = frozenset(select_operators(ops)) if ops else None
+        where = _conditions(entry.get("where", {}), operators)
+        if "backward" in entry:
+            if not isinstance(entry["backward"], bool):
+                raise UsageError("backward takes true or false")
+            where[BACKWARD] = Condition(any_of=(entry["backward"],))
+        return cls(
+            statuses,
+            reason,
+            frozenset(case.id for line in lines for case in parse_line(line)) if lines else None,
+            operators,
+            frozenset(select_dtypes(dtypes)) if dtypes else None,
+            _names(entry, "layout", _LAYOUTS),
+            _names(entry, "tensor", ["output", "indices", GRADIENT, *_parameters(operators)]),
+            where,
+        )
+
+
+def _texts(entry: dict[str, Any], key: str) -> list[str]:
+    if key not in entry:
+        return []
+    items = entry[key] if isinstance(entry[key], list) else [entry[key]]
+    if not items or not all(isinstance(item, str) and item.strip() for item in items):
+        raise UsageError(f"{key} takes a text in quotes, or a list of them")
+    return items
+
+
+def _names(entry: dict[str, Any], key: str, known: Any) -> frozenset[str] | None:
+    names = [name.strip().lower() for name in _texts(entry, key)]
+    for name in names:
+        if name not in known:
+            raise UsageError(f"unknown {key} {name!r}; {suggest(name, known)}")
+    return frozenset(names) or None
+
+
+def _parameters(operators: frozenset[str] | None) -> list[str]:
+    return sorted({param.name for op in operators or SPECS for param in SPECS[op].params})
+
+
+def _conditions(table: Any, operators: frozenset[str] | None) -> dict[str, Condition]:
+    if not isinstance(table, dict):
+        raise UsageError("`where` is a table, such as where = { ceil_mode = true }")
+    parameters = _parameters(operators)
+    per_tensor = [name + part for name in (*parameters, GRADIENT) for part in (LAYOUT, DATA)]
+    known = [*parameters, *_EXTENTS, DTYPE, BACKWARD, RANK, *per_tensor]
+    conditions = {}
+    for key, value in table.items():
+        name = key if key in known else key.replace("_", " ")
+        if name not in known and "dimension " not in name:
+            raise UsageError(f"unknown feature {key!r} under `where`; {suggest(key, known)}")
+        conditions[name] = Condition.from_toml(value)
+    return conditions

@@ -1,0 +1,52 @@
+"""A worker's side of the self-test: runs kernels of the library on a batch of cases."""
+
+from __future__ import annotations
+
+import pickle
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+from opconform.engine.check import CaseCheck, Prepared, check_case
+from opconform.engine.settings import Settings
+from opconform.faults.backend import VariantBackend
+from opconform.faults.library import Invocation, alternatives, faults, get_variant
+from opconform.faults.score import Entry
+from opconform.results.model import Result, Status
+
+WRONG_VALUE = (Status.WRONG, Status.IMPRECISE)
+
+
+def catalogue(_: None, settings: Settings) -> tuple[list[Entry], list[Entry]]:
+    def entries(variants: Any) -> list[Entry]:
+        return [Entry(each.name, each.kind, each.ops, each.summary) for each in variants]
+
+    return entries(faults()), entries(alternatives())
+
+
+@lru_cache(maxsize=64)
+def _backend(name: str) -> VariantBackend:
+    """Kept between batches, as a device's state would be."""
+    return VariantBackend(get_variant(name))
+
+
+def first_catch(_: None, settings: Settings, name: str, payloads: list[bytes]) -> Result | None:
+    """The first case on which the fault gives a wrong value and its repaired self passes. An exception is no catch."""
+    repaired = VariantBackend(replace(get_variant(name), implementation=Invocation.correct))
+    for case in map(pickle.loads, payloads):
+        result = check_case(case, _backend(name), settings)
+        if result.status in WRONG_VALUE and not check_case(case, repaired, settings).status.fails:
+            return result
+    return None
+
+
+def try_alternatives(_: None, settings: Settings, names: list[str], payloads: list[bytes]) -> list[tuple[str, Result]]:
+    """Every result. The kernels share each case's inputs and reference."""
+    results = []
+    for case in map(pickle.loads, payloads):
+        shared: dict[int, Prepared] = {}
+        for name in names:
+            backend = _backend(name)
+            if case.last.op in backend.variant.ops:
+                results.append((name, CaseCheck(case, backend, replace(settings, repeat=1), shared).run()))
+    return results

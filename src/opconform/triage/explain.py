@@ -1,0 +1,232 @@
+"""Finds by experiment which features a small failing case needs. Each claim is about that case, one change at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from opconform.cases.canonical import is_int
+from opconform.cases.model import GRADIENT, Case, Fill, literal
+from opconform.cases.vocabulary import DTYPES, LAYOUTS
+from opconform.expectations.conditions import Condition
+from opconform.results.model import Status
+from opconform.specs import get_spec
+from opconform.specs.base import REQUIRED
+from opconform.specs.cost import case_cost
+from opconform.specs.features import (
+    BACKWARD,
+    DATA,
+    DTYPE,
+    LAYOUT,
+    default_of,
+    extents,
+    features,
+    optional_tensors,
+    options,
+)
+from opconform.triage.probe import Probe
+from opconform.triage.shrink import DTYPE_ORDER, vary
+
+#: Sizes up to these are needed by most faults just to show, and so do not tell one fault from another.
+SMALL_COUNT, SMALL_SIZE = 3, 8
+MODULI = (2, 4, 8, 16, 32, 64, 128, 256)
+SPATIAL = ("depth", "height", "width")
+
+
+@dataclass
+class Explanation:
+    needs: list[str] = field(default_factory=list)
+    irrelevant: list[str] = field(default_factory=list)
+    #: What another case must meet to be put down to this fault.
+    conditions: dict[str, Condition] = field(default_factory=dict)
+    #: The unusual things that it needs, without their values. One fault's small cases tend to share them.
+    marks: set[str] = field(default_factory=set)
+    #: Extents that may grow, for a roomier picture.
+    free: list[str] = field(default_factory=list)
+
+
+def _listed(values: Sequence[Any]) -> str:
+    words = [literal(value) if isinstance(value, tuple) else str(value) for value in values]
+    return words[0] if len(words) == 1 else f"{', '.join(words[:-1])} or {words[-1]}"
+
+
+class Explainer:
+    """`found` holds what is known so far, also after `OutOfTime`."""
+
+    def __init__(self, probe: Probe, case: Case) -> None:
+        self.probe, self.case, self.call = probe, case, case.last
+        self.now = features(case.last)
+        self.found = Explanation()
+        self._work = 8 * case_cost(case).work
+
+    def _split(self, name: str, values: Any) -> tuple[list[Any], list[Any]]:
+        """The values with which it still fails, and those with which it passes. One that proves nothing is in neither."""
+        failing, passing = [], []
+        for value in values:
+            candidate = vary(self.case, {name: value})
+            if candidate is None or candidate == self.case or case_cost(candidate).work > self._work:
+                continue
+            status = self.probe.run(candidate).status
+            if status.fails or status is Status.PASS:
+                (failing if status.fails else passing).append(value)
+        return failing, passing
+
+    def run(self) -> None:
+        call, found = self.call, self.found
+        if len(self.case.calls) > 1:
+            self._sequence()
+            return
+        if call.repeat > 1:
+            found.needs.append(f"many runs: it passed when run alone, and failed within {call.repeat} runs")
+            found.marks.add("luck")
+        if call.grad and self._split(BACKWARD, [False])[1]:
+            found.needs.append("the backward pass")
+            found.conditions[BACKWARD] = Condition(any_of=(True,))
+        same_kind = [name for name in DTYPE_ORDER if DTYPES[name].is_float == call.input.is_float]
+        self._choice(DTYPE, same_kind + ["f32"] * (not call.input.is_float), "f32")
+        for name in call.all_tensors:
+            self._layout(name)
+            self._data(name)
+        for name in optional_tensors(call):
+            self._changed_from(name, None, f"a {name}")
+        for name, value in options(call).items():
+            self._option(name, value)
+        for name, size in extents(call).items():
+            self._extent(name, size)
+
+    def _sequence(self) -> None:
+        before = features(self.case.calls[-2])
+        differences = [name for name, value in self.now.items() if literal(before.get(name)) != literal(value)]
+        what = f"that differs in {', '.join(differences)}" if differences else "with the same arguments and other data"
+        count = len(self.case.calls) - 1
+        self.found.needs.append(
+            f"an earlier call {what}" if count == 1 else f"{count} earlier calls, the last one {what}"
+        )
+        self.found.marks.add("state")
+
+    def _choice(self, name: str, values: Sequence[Any], usual: Any) -> None:
+        current = self.now[name]
+        failing, passing = self._split(name, values)
+        if passing:
+            self.found.needs.append(f"{name} {_listed([current, *failing])}")
+            self.found.conditions[name] = Condition(any_of=(current, *failing))
+            if current != usual:
+                # A mode is the same across ranks; a dtype is one mark, whichever it is.
+                value = "" if name == DTYPE else str(current).removeprefix("tri").replace("bilinear", "linear")
+                self.found.marks.add(f"{name} {value}".strip())
+        elif failing:
+            self.found.irrelevant.append(name)
+
+    def _layout(self, tensor: str) -> None:
+        name = tensor + LAYOUT
+        failing, passing = self._split(name, LAYOUTS)
+        if "contiguous" in passing:
+            self.found.needs.append(f"{name} {_listed([self.now[name], *failing])}")
+            # On a tiny tensor some layouts are contiguous in all but name, so their passing says little.
+            self.found.conditions[name] = Condition(any_of=(self.now[name], *failing))
+            self.found.marks.add(name)
+        elif passing:
+            self.found.needs.append(f"{name} not {_listed(passing)}")
+        elif failing:
+            self.found.irrelevant.append(name)
+
+    def _data(self, tensor: str) -> None:
+        name = tensor + DATA
+        if self.now[name] is not None and self._split(name, [None])[1]:
+            self.found.needs.append(f"{name} such as {self.now[name]}")
+            self.found.conditions[name] = Condition(none_of=(None,))
+            self.found.marks.add("data")
+        elif tensor != GRADIENT and tensor == next(iter(self.call.tensors)):
+            failing, passing = self._split(name, [Fill("ints", (1, 9)), Fill("uniform", (-4, -1))])
+            if failing and not passing:
+                self.found.irrelevant.append(name)
+
+    def _changed_from(self, name: str, default: Any, words: str) -> None:
+        failing, passing = self._split(name, [default])
+        if failing:
+            self.found.irrelevant.append(name)
+            return
+        self.found.conditions[name] = Condition(none_of=(default,))
+        if passing:  # otherwise the default does not fit the other arguments, and nothing was learnt
+            self.found.needs.append(words)
+            self.found.marks.add(name)
+
+    def _option(self, name: str, value: Any) -> None:
+        default, modes = default_of(self.call, name), get_spec(self.call.op).modes
+        if name in modes:
+            self._choice(name, modes[name], default)
+        elif default is REQUIRED or (default is None and value is not None and not self._fits(name, None)):
+            self._required(name, value)
+        elif value != default:
+            self._changed_from(name, default, f"{name}={literal(value)}")
+        else:
+            others = (
+                [not value]
+                if isinstance(value, bool)
+                else [value + 1]
+                if is_int(value)
+                else [True] * (name == "align_corners")
+            )
+            failing, passing = self._split(name, others)
+            if passing and not is_int(value):
+                self.found.needs.append(f"{name}={bool(value)}")
+                self.found.conditions[name] = Condition(any_of=(value,))
+            elif failing:
+                self.found.irrelevant.append(name)
+
+    def _fits(self, name: str, value: Any) -> bool:
+        return vary(self.case, {name: value}) is not None
+
+    def _required(self, name: str, value: Any) -> None:
+        """An argument with no default, such as a kernel size: what matters is whether it is large, or negative."""
+        items = [item for item in (value if isinstance(value, tuple) else (value,)) if is_int(item)]
+        for limit, condition, word in (
+            (max(items, default=0), Condition(min=max(items, default=0)), "large"),
+            (min(items, default=0), Condition(max=-1), "negative"),
+        ):
+            if limit > SMALL_SIZE if word == "large" else limit < 0:
+                nearer = limit - 1 if word == "large" else 0
+                less = (
+                    tuple(nearer if item == limit else item for item in value) if isinstance(value, tuple) else nearer
+                )
+                if self._split(name, [less])[1]:
+                    self.found.needs.append(f"{name}={literal(value)} (passes with {literal(less)})")
+                    self.found.conditions[name] = condition
+                    self.found.marks.add(f"{word} {name}")
+
+    def _extent(self, name: str, size: int) -> None:
+        found, spatial = self.found, name.endswith(SPATIAL)
+        below = self._split(name, [size - 1])[1] if size > 1 else []
+        nearby = {size + step for step in (1, 2, 3)} | {2 * size - 2, 2 * size - 1, 2 * size} if size > 1 else {2, 3}
+        nearby |= {(size // modulus + 1) * modulus for modulus in MODULI if modulus <= 2 * size}
+        failing, passing = self._split(name, sorted(each for each in nearby if each > size))
+        if not below and not passing:
+            found.irrelevant += [name] * bool(failing)
+            found.free += [name] * bool(failing)
+            return
+        if not below and not failing:
+            found.needs.append(f"{name} {size} (passes at {_listed(passing[:3])})")
+            found.conditions[name] = Condition(max=size, min=size)
+            found.marks |= {"empty"} if size == 0 else set()
+            return
+        words, condition = _size_rule(size, failing, passing)
+        found.conditions[name] = condition
+        found.free += [name] * (not passing)
+        if below:
+            found.needs.append(f"{name} {words}")
+        if below and size > (SMALL_SIZE if spatial else SMALL_COUNT):
+            found.marks.add(f"large {' '.join([*name.split()[:-1], 'size']) if spatial else name}")
+
+
+def _size_rule(size: int, failing: list[int], passing: list[int]) -> tuple[str, Condition]:
+    """The simplest rule that fits every size that was tried from `size` up."""
+    if not passing:
+        return f"{size} or more" if failing else str(size), Condition(min=size)
+    failing = [size, *failing]
+    for modulus in reversed(MODULI):
+        if all(each % modulus == 0 for each in passing) and all(each % modulus for each in failing):
+            return f"above {size - 1} and not a multiple of {modulus}", Condition(min=size, not_multiple_of=modulus)
+        if all(each % modulus for each in passing) and all(each % modulus == 0 for each in failing):
+            return f"from {size} and a multiple of {modulus}", Condition(min=size, multiple_of=modulus)
+    return f"{_listed(failing[:4])} (passes at {_listed([size - 1, *passing[:3]])})", Condition(min=size)

@@ -1,0 +1,62 @@
+"""Finds what it takes to make a failure happen again in a new process: one call, many runs, or earlier calls."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from opconform.cases.model import Call, Case
+from opconform.language.lines import MAX_SEQUENCE
+from opconform.results.model import Result
+from opconform.specs import replace_call
+from opconform.specs.cost import call_cost
+from opconform.triage.probe import Probe
+
+#: Runs in which a race should show: as many as this much work allows, within these limits.
+RACE_WORK, FEWEST_RUNS, MOST_RUNS = 20_000_000, 8, 200
+
+
+def suspects(case: Case, result: Result) -> Sequence[Call]:
+    """The calls that may have failed. A crash does not say which it was."""
+    position = (result.call or 1) - 1
+    return case.calls[position : position + 1] if result.symptom or result.call else case.calls
+
+
+def alone(probe: Probe, case: Case, result: Result) -> Case | None:
+    """A single call that fails by itself, if need be over many runs."""
+    calls = suspects(case, result)
+    once = [replace_call(call, repeat=1) for call in calls]
+    runs = (min(max(RACE_WORK // call_cost(call).work, FEWEST_RUNS), MOST_RUNS) for call in calls)
+    often = [replace_call(call, repeat=max(count, call.repeat)) for call, count in zip(calls, runs) if not call.rejects]
+    for call in (*once, *often):
+        probe.deadline.check()
+        if probe.run(Case((call,)), fresh=True).status.fails:
+            return Case((call,))
+    return None
+
+
+def with_history(probe: Probe, case: Case, history: Callable[[], list[Call]]) -> Case | None:
+    """The fewest calls that fail in order, from the case's own and those that its worker had run."""
+
+    def failing(calls: Sequence[Call]) -> list[Call] | None:
+        probe.deadline.check()
+        result = probe.run(Case(tuple(calls)), fresh=True)
+        if not result.status.fails:
+            return None
+        return list(calls[: result.call or 1] if result.symptom or result.call else calls)
+
+    calls = failing(case.calls)
+    earlier, length = ([] if calls else history()), 1
+    while calls is None and length < 4 * len(earlier):
+        calls, length = failing([*earlier[-length:], *case.calls]), length * 4
+    if calls is None:
+        return None
+    chunk = len(calls) // 2
+    while chunk:
+        start = 0
+        while start + chunk < len(calls):
+            if shorter := failing(calls[:start] + calls[start + chunk :]):
+                calls = shorter
+            else:
+                start += chunk
+        chunk //= 2
+    return Case(tuple(calls)) if len(calls) <= MAX_SEQUENCE else None

@@ -1,0 +1,95 @@
+"""Experiments: does this case fail in the same way?"""
+
+from __future__ import annotations
+
+import re
+import time
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from opconform.cases.model import Case
+from opconform.engine.child import Child, Lost
+from opconform.engine.messages import Errand, Refusal, Task
+from opconform.engine.pool import result_of_loss, time_scale
+from opconform.engine.settings import Settings
+from opconform.results.model import Result, Status, Symptom
+
+
+class OutOfTime(Exception):
+    pass
+
+
+@dataclass
+class Deadline:
+    """Shared by the threads."""
+
+    end: float
+    cancelled: bool = False
+
+    def check(self) -> None:
+        if self.cancelled or time.monotonic() > self.end:
+            raise OutOfTime
+
+
+class Kind(NamedTuple):
+    """What must stay the same while a case shrinks."""
+
+    status: Status
+    symptom: Symptom | None
+    tensor: str | None
+    message: str
+
+    @classmethod
+    def of(cls, result: Result) -> Kind:
+        symptom = Symptom.VALUES if result.symptom is Symptom.STATISTICS else result.symptom
+        message = ""
+        if result.status in (Status.ERROR, Status.CRASH):  # its words, without the numbers and names that vary
+            first = re.sub(r"^call \d+ of \d+: ", "", result.reason or "").split("\n")[0].split("; its last")[0]
+            message = " ".join(re.findall(r"[A-Za-z]{3,}", re.sub(r"'[^']*'|\[.*?\]|\(.*?\)|\w*\d\w*", "", first))[:8])
+        return cls(result.status, symptom, result.tensor, message)
+
+
+class Probe:
+    """One worker, replaced whenever a case may have spoilt it."""
+
+    def __init__(self, backend: str, settings: Settings, deadline: Deadline) -> None:
+        self.backend, self.settings, self.deadline = backend, settings, deadline
+        #: Whether each case gets a new process, as a fault that keeps state needs.
+        self.isolated = False
+        self._child: Child | None = None
+        self._seen: dict[tuple[str, bool], Result] = {}
+
+    def close(self) -> None:
+        if self._child is not None:
+            self._child.close()
+        self._child = None
+
+    def _worker(self, *, fresh: bool) -> Child:
+        if fresh:
+            self.close()
+        self._child = self._child or Child(self.backend, self.settings)
+        return self._child
+
+    def run(self, case: Case, *, fresh: bool = False) -> Result:
+        """Raises `OutOfTime`, unless `fresh` is asked for: a confirmation is always worth its time."""
+        key = case.id, fresh or self.isolated
+        if key not in self._seen:
+            if not fresh or self.deadline.cancelled:
+                self.deadline.check()
+            task = Task.of(case)
+            try:
+                self._seen[key], spent = self._worker(fresh=key[1]).ask([(task.payload, task.large)], time_scale(task))
+            except Lost as lost:
+                self._seen[key], spent = result_of_loss(case, lost), True
+            if spent:
+                self.close()
+        return self._seen[key]
+
+    def errand(self, function: str, *args: Any) -> Any:
+        """In a new process. None if it fails."""
+        try:
+            answer = self._worker(fresh=True).ask(Errand(function, args))
+        except Lost:
+            answer = None
+        self.close()
+        return None if isinstance(answer, Refusal) else answer

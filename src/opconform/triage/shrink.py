@@ -1,0 +1,204 @@
+"""Shrinks a failing case, one feature at a time, while it fails in the same way."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from opconform.cases.canonical import is_int, is_number
+from opconform.cases.model import Call, Case, Fill
+from opconform.cases.vocabulary import DTYPES, LAYOUTS, NPU_FORMATS
+from opconform.errors import CaseError
+from opconform.specs import get_spec
+from opconform.specs.base import REQUIRED
+from opconform.specs.cost import case_cost
+from opconform.specs.features import (
+    BACKWARD,
+    DATA,
+    DTYPE,
+    LAYOUT,
+    WRT,
+    changed,
+    default_of,
+    extents,
+    features,
+    optional_tensors,
+    options,
+)
+from opconform.triage.probe import Kind, Probe
+
+DTYPE_ORDER = ("f32", *(name for name in DTYPES if name not in ("f32", "f64")), "f64")
+LAYOUT_ORDER = (*LAYOUTS, *NPU_FORMATS, "strides")
+#: Sizes to try before bisecting. A fault need not grow with size, so the ones around each block width come too.
+LADDER = (1, 2, 3, 4, 5, 6, 7, *(2**power + step for power in range(3, 32) for step in (0, 1)))
+SIMPLE_FILLS = (None, Fill("ints", (-3, 3)), Fill("uniform", (0, 1)))
+MAX_ROUNDS = 6
+
+
+def elements(call: Call) -> int:
+    return sum(tensor.numel for tensor in call.tensors.values()) + math.prod(call.output_shape or (0,))
+
+
+def simplicity(case: Case) -> tuple[int, int, int]:
+    """The one definition of "simpler": fewer calls, then fewer elements, then a shorter line."""
+    return len(case.calls), sum(map(elements, case.calls)), len(case.id)
+
+
+def vary(case: Case, changes: dict[str, Any], only: int | None = None) -> Case | None:
+    """The case with other values for some features, in one call or in all. None if that is no case."""
+    try:
+        calls = [changed(call, changes) if only in (None, at) else call for at, call in enumerate(case.calls)]
+    except (CaseError, ArithmeticError, ValueError):
+        return None
+    return Case(tuple(calls))
+
+
+class Shrinker:
+    """`case` is always the simplest so far, also after `OutOfTime`."""
+
+    def __init__(self, probe: Probe, case: Case, kind: Kind) -> None:
+        self.probe, self.case, self.kind = probe, case, kind
+        self._work = 2 * case_cost(case).work
+        self._only: int | None = None
+
+    @property
+    def call(self) -> Call:
+        return self.case.calls[-1 if self._only is None else self._only]
+
+    def _take(self, changes: dict[str, Any]) -> bool:
+        candidate = vary(self.case, changes, self._only)
+        if candidate is None or candidate == self.case or case_cost(candidate).work > self._work:
+            return False
+        if Kind.of(self.probe.run(candidate)) != self.kind:
+            return False
+        self.case = candidate
+        return True
+
+    def _first(self, name: str, values: Any) -> bool:
+        return any(self._take({name: value}) for value in values)
+
+    def run(self) -> None:
+        """Options go before sizes, since a small tensor can hide a fault from all but one layout or fill."""
+        calls = len(self.case.calls)
+        for _ in range(MAX_ROUNDS):
+            before = self.case
+            for only in (None, *range(calls if 1 < calls <= 3 else 0)):
+                self._only = only
+                self._reset_options()
+                self._reduce_sizes()
+                self._reduce_options()
+            self._only = None
+            if self.case == before and not self._trade_sizes():
+                return
+
+    def _reset_options(self) -> None:
+        self._take({BACKWARD: False})
+        plain = {
+            name + part: value
+            for name in self.call.all_tensors
+            for part, value in ((LAYOUT, "contiguous"), (DATA, None))
+        }
+        defaults = {name: default_of(self.call, name) for name in (*options(self.call), *optional_tensors(self.call))}
+        resets = {**plain, **{name: value for name, value in defaults.items() if value is not REQUIRED}, DTYPE: "f32"}
+        if not self._take(resets):  # all at once often works, and spares a hang many timeouts
+            for name, value in resets.items():
+                self._take({name: value})
+        self._take({WRT: None})
+        orders = {DTYPE: DTYPE_ORDER, **get_spec(self.call.op).modes}
+        for name in self.call.all_tensors:
+            orders |= {name + LAYOUT: LAYOUT_ORDER[:-1], name + DATA: SIMPLE_FILLS}
+        for name, order in orders.items():
+            if name in (now := features(self.call)):
+                self._first(name, itertools.takewhile(lambda value, current=now[name]: value != current, order))
+
+    def _reduce_sizes(self) -> None:
+        for cap in (1, 2, 3, 4):
+            if self._take({name: min(size, cap) for name, size in extents(self.call).items()}):
+                break
+        for name in sorted(extents(self.call), key=lambda name: -extents(self.call)[name]):
+            if (size := extents(self.call).get(name)) == 0:
+                self._take({name: 1})
+            elif size is not None:
+                self._lower(size, lambda value, name=name: self._take({name: value}))
+        self._lower_together()
+
+    @staticmethod
+    def _lower(current: int, take: Callable[[int], bool], floor: int = 1) -> None:
+        """The first rung that still fails, then bisection down to the rung below it."""
+        passing = floor - 1
+        for rung in itertools.takewhile(lambda rung: rung < current, (*range(floor, 1), *LADDER)):
+            if take(rung):
+                current = rung
+                break
+            passing = rung
+        while current - passing > 1:
+            middle = (current + passing) // 2
+            passing, current = (passing, middle) if take(middle) else (middle, current)
+
+    def _lower_together(self) -> None:
+        """For sizes that must stay equal, or in proportion, such as a window and its input."""
+        numbers = {**extents(self.call), **options(self.call)}
+        large = [name for name, value in numbers.items() if _largest(value) > 2]
+        for pair in itertools.combinations(large, 2):
+            for step in (lambda n: (n + 1) // 2, lambda n: n - 1):
+                while self._take({name: _each(features(self.call).get(name), step) for name in pair}):
+                    pass
+
+    def _reduce_options(self) -> None:
+        for name in options(self.call):
+            value = self.call.args[name]
+            if isinstance(value, tuple) and len(value) > 2:
+                self._take({name: value[:-2]})
+            if isinstance(value := self.call.args[name], tuple):
+                self._first(name, sorted({item for item in value if is_number(item)}))
+            if isinstance(value := self.call.args[name], tuple):
+                for position in range(len(value)):
+                    self._reduce_number(name, position)
+            else:
+                self._reduce_number(name, None)
+
+    def _reduce_number(self, name: str, position: int | None) -> None:
+        whole = self.call.args[name]
+        if position is not None and not isinstance(whole, tuple):
+            return
+        value = whole if position is None else whole[position]
+
+        def take(number: float) -> bool:
+            return self._take(
+                {name: number if position is None else (*whole[:position], number, *whole[position + 1 :])}
+            )
+
+        if is_int(value) and value > 0:
+            self._lower(value, take, floor=0 if "pad" in name else 1)
+        elif is_int(value) and value < 0:
+            self._lower(-value, lambda size: take(-size), floor=0)
+        elif type(value) is float and value != default_of(self.call, name):
+            any(map(take, itertools.takewhile(lambda simple: simple != value, (1, 2, 0.5, 1.5))))
+
+    def _trade_sizes(self) -> bool:
+        """Move a size onto a later axis, so that a limit on a product, or on any axis, always ends on the same one."""
+        before = self.case
+        for changes in self._trades():
+            self._take(changes)
+            if self.case != before:
+                return True
+        return False
+
+    def _trades(self) -> Iterator[dict[str, int]]:
+        sizes = extents(self.call)
+        for (first, size), (last, other) in itertools.combinations(sizes.items(), 2):
+            if size > 1 and other > 0:
+                yield {first: 1, last: size * other}
+
+
+def _largest(value: Any) -> int:
+    items = value if isinstance(value, tuple) else (value,)
+    return max((item for item in items if is_int(item)), default=0)
+
+
+def _each(value: Any, step: Callable[[int], int]) -> Any:
+    if isinstance(value, tuple):
+        return tuple(_each(item, step) for item in value)
+    return step(value) if is_int(value) and value > 1 else value
