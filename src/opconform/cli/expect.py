@@ -24,7 +24,7 @@ def expect(
 ) -> None:
     """Add a run's findings to an expectations file, so that only new failures fail the next run."""
     from opconform.cli.config import configure
-    from opconform.cli.session import warn
+    from opconform.cli.messages import warn
     from opconform.expectations.file import Expectations, append_entries
     from opconform.reports.text import plural, printable
     from opconform.results.folder import ResultsFolder

@@ -15,6 +15,7 @@ from opconform.backends.names import kernels_path, split_backends
 from opconform.backends.sources import fingerprint
 from opconform.cli.config import Config, parse_duration
 from opconform.cli.main import INTERRUPTED
+from opconform.cli.messages import warn
 from opconform.cli.progress import Meter
 from opconform.engine.child import run_errand, warm_up
 from opconform.engine.messages import Errand, Ready, Task
@@ -24,7 +25,6 @@ from opconform.engine.settings import Settings
 from opconform.errors import UsageError
 from opconform.expectations.file import Expectations
 from opconform.reports.terminal import make_console, print_header, print_report
-from opconform.reports.text import printable
 from opconform.reports.write import write_reports
 from opconform.results.findings import Finding
 from opconform.results.folder import ResultsFolder
@@ -40,10 +40,6 @@ class Runner(Protocol):
     def start(self) -> list[Ready]: ...
     def run(self, tasks: Iterable[Task]) -> Iterator[Result]: ...
     def close(self) -> None: ...
-
-
-def warn(message: str) -> None:
-    print(f"warning: {printable(message)}", file=sys.stderr)
 
 
 def make_plan(config: Config, *, refuse_oversized: bool) -> Plan:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 import torch
@@ -15,6 +14,7 @@ from opconform.engine.verdict import Stop, Verdict, wrong
 from opconform.errors import describe_error
 from opconform.numerics.allowances import HALF_ACCUMULATE, HALF_COMPUTE, TF32
 from opconform.numerics.compare import Comparison, Mismatch, compare
+from opconform.numerics.lazy import lazy
 from opconform.numerics.precision import HALVES, precision_for
 from opconform.numerics.rtol import RtolTally
 from opconform.ops.base import INDICES, OUTPUT, Expectations, Op, Operands
@@ -77,7 +77,7 @@ class Judge:
         if not self.in_blocks:
             _ = self._whole.expectations
 
-    @cached_property
+    @lazy
     def output_shape(self) -> tuple[int, ...]:
         shape = self.op.spec.output_shape(self.operands.args) if self.in_blocks else None
         return tuple(self._whole.expectations[OUTPUT].exact.shape) if shape is None else shape
@@ -168,16 +168,12 @@ class _Piece:
     def __init__(self, judge: Judge, operands: Operands) -> None:
         self.op, self.allowed, self.operands = judge.op, judge.allowed, operands
         self.dtype = operands.input.dtype
-        self._expectations: Expectations | None = None
 
-    @property
+    @lazy
     def expectations(self) -> Expectations:
-        # Not a cached_property: before Python 3.12 its lock would let one block run at a time.
-        if self._expectations is None:
-            self._expectations = expect(self.op, self.operands)
-        return self._expectations
+        return expect(self.op, self.operands)
 
-    @cached_property
+    @lazy
     def _half_expectations(self) -> Expectations | None:
         """As if the call were made in float16. None if its values do not fit."""
         whole = self.operands

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from opconform.cases.model import Arguments, Shape
 from opconform.numerics.expected import Expected
+from opconform.numerics.lazy import lazy
 from opconform.numerics.precision import Precision
 from opconform.ops.blocks import Block, cut
 from opconform.ops.invoke import invoke, torch_function
@@ -50,11 +50,11 @@ class Operands:
     #: Known to be independent and far apart, which allows statistical tests.
     spread: bool = False
 
-    @cached_property
+    @lazy
     def tensors(self) -> dict[str, Tensor]:
         return {name: value for name, value in self.args.items() if isinstance(value, Tensor)}
 
-    @property
+    @lazy
     def input(self) -> Tensor:
         return next(iter(self.tensors.values()))
 
@@ -87,13 +87,13 @@ class Evaluation:
             self, args={**self.args, **args}, gradient=self.gradient if gradient is None else gradient
         ).results
 
-    @cached_property
+    @lazy
     def magnitudes(self) -> dict[str, Tensor]:
         """The results on absolute values. Where the operator is a sum of products, that is each sum's size."""
         absolute = {name: value.abs() for name, value in self.args.items() if isinstance(value, Tensor)}
         return self.changed(None if self.gradient is None else self.gradient.abs(), **absolute)
 
-    @cached_property
+    @lazy
     def counts(self) -> Tensor:
         """For an operator that moves data: how many outputs each input element goes to."""
         return self.changed(torch.ones_like(self.results[OUTPUT]))[self.wrt[0]]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from functools import cached_property, partial
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from opconform.cases.model import Arguments, Shape
 from opconform.numerics.expected import Expected
+from opconform.numerics.lazy import lazy
 from opconform.numerics.precision import Precision
 from opconform.ops.base import OUTPUT, Evaluation, Expectations, Op, Operands, summed
 from opconform.ops.blocks import BLOCK, Block, cut
@@ -88,7 +89,7 @@ class _Sum:
     def _positions(self, tensor: Tensor) -> int:
         return tensor.numel() // tensor.shape[-self.rank - 1]
 
-    @cached_property
+    @lazy
     def _factors(self) -> tuple[Tensor, Tensor]:
         """The signal and the filter."""
         args, gradient = self.run.args, self.run.gradient
@@ -98,14 +99,14 @@ class _Sum:
             return gradient, args["weight"]
         return (gradient, args["input"]) if self.spec.transposed else (args["input"], gradient)
 
-    @cached_property
+    @lazy
     def _terms(self) -> int:
         filters = self._factors[1]
         if self.name == "weight":
             return self._positions(filters)
         return filters.numel() // self.exact.shape[-self.rank - 1] + (self.name == OUTPUT)
 
-    @cached_property
+    @lazy
     def _ceiling(self) -> Tensor:
         """max|signal| * sum|filter| for each channel of the result: no sum of products can be larger."""
         signal, filters = self._factors
@@ -119,7 +120,7 @@ class _Sum:
             totals = self._along_channels(grouped.sum((1, 3)))
         return totals.mul_(signal.abs().max())
 
-    @cached_property
+    @lazy
     def _winograd_axes(self) -> int:
         args = self.run.args
         steps = (per_axis(args[name], self.rank) for name in ("stride", "dilation"))

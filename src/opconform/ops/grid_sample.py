@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 from opconform.cases.model import Arguments, Shape
 from opconform.numerics.compare import same_values
 from opconform.numerics.expected import Expected
+from opconform.numerics.lazy import lazy
 from opconform.numerics.precision import Precision
 from opconform.ops.base import OUTPUT, Evaluation, Expectations, Op, Operands
 from opconform.ops.blocks import Block, cut
@@ -137,7 +138,7 @@ class _Taps:
             product = (product[..., None] * factor[..., None, :]).flatten(-2)
         return product
 
-    @cached_property
+    @lazy
     def elements(self) -> Tensor:
         """[batch, channel, point * tap]: where each tap lies in its flattened plane."""
         flat = self.axes[0].pixels
@@ -149,17 +150,17 @@ class _Taps:
         """[batch, channel, point, tap]"""
         return image.flatten(2).gather(2, self.elements).unflatten(2, (self.lost.shape[2], -1))
 
-    @cached_property
+    @lazy
     def tap_sizes(self) -> Tensor:
         return self.gather(self.run.args["input"].abs())
 
-    @cached_property
+    @lazy
     def weights(self) -> tuple[Tensor, Tensor]:
         """The least and the most, as [batch, 1, point, tap]."""
         least, most = zip(*((axis.least, axis.most) for axis in self.axes))
         return self.combine(least)[:, None], self.combine(most)[:, None]
 
-    @cached_property
+    @lazy
     def gradient_sizes(self) -> Tensor:
         assert self.run.gradient is not None
         return self.run.gradient.abs().flatten(2)[..., None]

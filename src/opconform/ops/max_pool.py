@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -13,6 +12,7 @@ from torch import Tensor
 from opconform.cases.model import Arguments
 from opconform.numerics.compare import same_values
 from opconform.numerics.expected import Expected
+from opconform.numerics.lazy import lazy
 from opconform.numerics.precision import Precision
 from opconform.ops.base import INDICES, OUTPUT, Evaluation, Expectations, Op, Operands, moved
 from opconform.ops.blocks import BLOCK
@@ -50,7 +50,7 @@ class _Ties:
     def _planes(self, tensor: Tensor) -> Tensor:
         return tensor.reshape(-1, math.prod(tensor.shape[-self.spec.rank :]))
 
-    @cached_property
+    @lazy
     def _taps(self) -> list[Tensor]:
         """For each axis, the positions in each window as [window, tap]. -1 lies outside the input."""
         tables = []

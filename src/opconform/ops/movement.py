@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 
 from opconform.cases.model import Arguments
@@ -15,6 +17,13 @@ class Movement(Op):
 
     def bounds(self, run: Evaluation) -> Expectations:
         return moved(run)
+
+
+class Shuffle(Movement):
+    def reference(self, args: Arguments) -> Any:
+        result = super().reference(args)
+        # torch's CPU kernels give an empty input, or its gradient, the wrong shape.
+        return result if result.numel() else args["input"].reshape(self.spec.output_shape(args))
 
 
 class Pad(Movement):

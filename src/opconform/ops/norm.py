@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from opconform.cases.model import Arguments, Shape
 from opconform.numerics.expected import Expected
+from opconform.numerics.lazy import lazy
 from opconform.numerics.precision import Bound, Precision
 from opconform.ops.base import OUTPUT, Evaluation, Expectations, Op, Operands
 from opconform.ops.blocks import Block, cut
@@ -70,17 +71,21 @@ class _Groups:
     def _per_channel(self, values: Tensor) -> Tensor:
         return values.abs().view(*self.x.shape[1:3], 1)
 
-    @cached_property
+    @lazy
     def z(self) -> Tensor:
         return (self.x - self.mean).abs_().mul_(self.r)
 
-    @cached_property
+    @lazy
     def g(self) -> Tensor:
         assert self.run.gradient is not None
         return self.run.gradient.abs().view(self.x.shape)
 
     def _sum_unit(self, p: Precision) -> float:
-        return p.unit * (4 + 2 * math.sqrt(self.n))
+        """The relative error of a sum over a group, in any order of addition."""
+        share = p.unit * self.n
+        # Terms with few distinct values round the same way each time; and a long sum absorbs the smallest ones.
+        repeats = 1 / 4 if not self.run.spread else 1 / 32 if p.half_unit else 0
+        return p.unit * (4 + 2 * math.sqrt(self.n)) + share * (repeats + math.sqrt(share) / 10)
 
     def _normalised_error(self, p: Precision) -> tuple[Tensor, Tensor]:
         """The relative error of r, and the absolute error of the normalised values."""
@@ -112,7 +117,7 @@ class _Groups:
         mean_h, mean_hz = _mean(h), _mean(h * z)
         from_r = rho * (h + mean_h + 3 * z * mean_hz)
         from_sums = f * mean_h + dz * mean_hz + (z + dz) * (_mean(h * dz) + f * mean_hz)
-        return self.r * (from_r + from_sums) + 4 * p.tiny
+        return p.unless_overflow(self.r * (from_r + from_sums) + 4 * p.tiny, 16 * self.r**-3)  # kernels form r^3
 
     def weight(self, p: Precision) -> Tensor:
         inherited = (self.g * self._normalised_error(p)[1]).sum((0, 3)).view(-1)

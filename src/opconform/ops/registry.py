@@ -8,7 +8,7 @@ from opconform.ops.base import Op
 from opconform.ops.conv import Conv
 from opconform.ops.grid_sample import GridSample
 from opconform.ops.max_pool import MaxPool
-from opconform.ops.movement import Movement, Pad
+from opconform.ops.movement import Pad, Shuffle
 from opconform.ops.norm import GroupNorm
 from opconform.ops.resize import Resize
 from opconform.specs import conv, grid, norm, pad, pool, resize, shuffle
@@ -20,6 +20,6 @@ _ALL: list[Op] = [
     *map(GroupNorm, norm.SPECS),
     *map(Resize, resize.SPECS),
     *((GridSample if isinstance(spec, grid.GridSample) else AffineGrid)(spec) for spec in grid.SPECS),
-    *map(Movement, shuffle.SPECS),
+    *map(Shuffle, shuffle.SPECS),
 ]
 OPS = {op.spec.name: op for op in _ALL}

@@ -105,7 +105,7 @@ class Resize(Op):
             return _nearest(run, axes)
         if run.dtype == torch.uint8:
             return {OUTPUT: _bytes(run, axes)}
-        return {name: Expected(exact, partial(_weighted_error, run, axes, name)) for name, exact in run.results.items()}
+        return {name: _weighted(run, axes, name) for name in run.results}
 
 
 def _apply(matrices: Sequence[Tensor], values: Tensor, *, transposed: bool = False) -> Tensor:
@@ -155,6 +155,17 @@ def _find_weights(axis: Axis, unit: float, lenient_unit: float) -> Weights:
 
 
 _remembered_weights = lru_cache(maxsize=1024)(_find_weights)
+
+
+def _weighted(run: Evaluation, axes: list[Axis], name: str) -> Expected:
+    def by_weights(got: Tensor, precision: Precision) -> Expected:
+        source = run.args["input"] if name == OUTPUT else run.gradient
+        matrices = [_weights(axis, precision).signed for axis in axes]
+        return Expected(_apply(matrices, source, transposed=name != OUTPUT), error)
+
+    error = partial(_weighted_error, run, axes, name)
+    # torch picks the source pixel in float32 even for float64, so there a kernel may be more exact than the reference.
+    return Expected(run.results[name], error, otherwise=by_weights if run.dtype == torch.float64 else None)
 
 
 def _weighted_error(run: Evaluation, axes: list[Axis], name: str, precision: Precision) -> Tensor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import random
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 from opconform.cases.geometry import geometry
@@ -91,8 +92,8 @@ class Space:
                 args[name] = TensorSpec(dtype, args[name], layout, self.fill(name, pick, args), strides)
         grad = None
         if pick["pass"] != "forward" and DTYPES[dtype].is_float:
-            bound = self.spec.canonical(self.spec.bind((), args))
-            layout, strides = _laid_out(self.spec.output_shape(bound) or (), layouts[GRADIENT], pick, GRADIENT)
+            shape = self.spec.output_shape(self.spec.bind((), args)) or ()
+            layout, strides = _laid_out(shape, layouts[GRADIENT], pick, GRADIENT)
             present = [name for name in self.tensors if args.get(name) is not None]
             wrt = (rng.choice(present),) if pick["pass"] == "one gradient" else None
             grad = Grad(layout, self.fill(GRADIENT, pick, args), strides, wrt)
@@ -130,6 +131,7 @@ def _laid_out(shape: Shape, layout: str, pick: Pick, name: str) -> tuple[str, Sh
     return layout, None
 
 
+@cache
 def input_fill(data: str, dtype: str, *, copies: bool) -> Fill | None:
     """`copies` says that the operator does no arithmetic, so that its data may reach the ends of the range."""
     info = DTYPES[dtype]
@@ -139,7 +141,7 @@ def input_fill(data: str, dtype: str, *, copies: bool) -> Fill | None:
         ranges |= {"large": (high - 9, high)} if copies else {"whole": (0, 9)}
         default = None if copies or dtype == "u8" else (max(low, -9), 9)
         return (bounds := ranges.get(data, default)) and Fill("ints", bounds)
-    top = 6e4 if dtype == "f16" else 3e38 if copies else 1e15
+    top = 6e4 if dtype == "f16" else 3e38 if copies else 1e9
     top = 1e300 if dtype == "f64" and copies else top
     small = 1e-4 if dtype == "f16" else 1e-12
     return {

@@ -199,7 +199,7 @@ class Explainer:
         found, spatial = self.found, name.endswith(SPATIAL)
         below = self._split(name, [size - 1])[1] if size > 1 else []
         nearby = {size + step for step in (1, 2, 3)} | {2 * size - 2, 2 * size - 1, 2 * size} if size > 1 else {2, 3}
-        nearby |= {(size // modulus + 1) * modulus for modulus in MODULI if modulus <= 2 * size}
+        nearby |= {(size // m + step) * m for m in MODULI if m <= 2 * size for step in (1, 2)}
         failing, passing = self._split(name, sorted(each for each in nearby if each > size))
         if not below and not passing:
             found.irrelevant += [name] * bool(failing)
@@ -224,7 +224,7 @@ def _size_rule(size: int, failing: list[int], passing: list[int]) -> tuple[str, 
     if not passing:
         return f"{size} or more" if failing else str(size), Condition(min=size)
     failing = [size, *failing]
-    for modulus in reversed(MODULI):
+    for modulus in MODULI:
         if all(each % modulus == 0 for each in passing) and all(each % modulus for each in failing):
             return f"above {size - 1} and not a multiple of {modulus}", Condition(min=size, not_multiple_of=modulus)
         if all(each % modulus for each in passing) and all(each % modulus == 0 for each in failing):

@@ -18,7 +18,7 @@ from opconform.results.findings import Picture
 from opconform.tensors.buffers import poison
 from opconform.tensors.values import is_finite
 
-PICTURE_ROWS, PICTURE_COLUMNS = 12, 16
+PICTURE_ROWS, PICTURE_COLUMNS = 8, 8
 #: A pattern in fewer elements than this could be chance.
 EVIDENCE = 3
 

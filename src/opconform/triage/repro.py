@@ -97,7 +97,7 @@ class _Script:
                 0,
                 f"ctypes.CDLL(None).mallopt({M_PERTURB}, {DIRT[0] ^ 0xFF:#x})  # glibc: fill fresh memory with {DIRT[0]:#x}",
             )
-        setups = dict.fromkeys(self.backend.script(call).setup for call in self.calls)
+        setups = dict.fromkeys(self.backend.script(call).setup.replace("\nimport sys\n", "\n") for call in self.calls)
         notes = [self.case.id, *describe_failure(self.result).split("\n")[:6], "Exits with 1 while the fault is there."]
         header = "\n".join(f"#{' ' * bool(line)}{line}" for line in "\n".join(notes).splitlines())
         imports = "\n".join(f"import {name}" for name in sorted(self.imports))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
+import textwrap
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from opconform.tensors.values import DRAW, RANDOM_FILLS, fill_of
 
 #: A tensor with more values than this is drawn again by the script, not spelled out.
 SPELLED_OUT = 128
+ON_ONE_LINE = 4
 
 _VIEW = '''
 def view(values, shape, strides, offset, length, poison):
@@ -45,6 +47,15 @@ def tensor_source(values: torch.Tensor) -> str:
 
     items = values.flatten().tolist()
     items = list(map(shortest, items)) if values.is_floating_point() else items
+    if len(items) > ON_ONE_LINE:
+        rows = textwrap.fill(
+            ", ".join(map(source_of, items)),
+            100,
+            initial_indent="    ",
+            subsequent_indent="    ",
+            break_on_hyphens=False,
+        )
+        return f"torch.tensor([\n{rows},\n], dtype={values.dtype}).view({source_of(tuple(values.shape))})"
     return f"torch.tensor({source_of(items)}, dtype={values.dtype}).view({source_of(tuple(values.shape))})"
 
 
