@@ -1,0 +1,140 @@
+"""The smallest model for each finding, with the torch call that it stands for. confirm.py runs them."""
+
+from collections.abc import Callable
+from math import inf, nan
+from typing import NamedTuple
+
+import numpy as np
+import torch.nn.functional as F
+from ml_dtypes import bfloat16
+
+ORT, OV, BOTH = ("onnxruntime",), ("openvino",), ("onnxruntime", "openvino")
+
+
+class Finding(NamedTuple):
+    name: str
+    runtimes: tuple[str, ...]
+    inputs: list[np.ndarray]
+    torch: Callable
+    nodes: str
+
+
+def array(shape, *values, dtype=np.float32):
+    return np.resize(np.array(values, dtype), shape)
+
+
+def ints(name, *values):
+    return f"{name} = Constant <value = int64[{len(values)}] {{{', '.join(map(str, values))}}}> () "
+
+
+def resize(sizes, attributes):
+    return ints("sizes", *sizes) + f'y = Resize <{attributes}> (x, "", "", sizes)'
+
+
+FINDINGS = [
+    Finding(
+        "max-pool-nan", BOTH, [array((1, 1, 2, 2), nan, 1, 2, 3)],
+        lambda x: F.max_pool2d(x, 2),
+        "y = MaxPool <kernel_shape = [2, 2]> (x)",
+    ),
+    Finding(
+        "max-pool-minus-inf", BOTH, [array((1, 1, 2), -inf)],
+        lambda x: F.max_pool1d(x, 2),
+        "y = MaxPool <kernel_shape = [2]> (x)",
+    ),
+    Finding(
+        "group-norm-variance", ORT, [array((1, 1, 2), 3000, 3000.5), array(1, 1)],
+        lambda x, w: F.group_norm(x, 1, w, w),
+        "y = GroupNormalization <num_groups = 1> (x, w, w)",
+    ),
+    Finding(
+        "group-norm-empty", ORT, [array((0, 2, 3), 0), array(2, 1)],
+        lambda x, w: F.group_norm(x, 1, w, w),
+        "y = GroupNormalization <num_groups = 1> (x, w, w)",
+    ),
+    Finding(
+        "output-padding", ORT, [array((1, 1, 2), 1, 2), array((1, 1, 2), 1, 10)],
+        lambda x, w: F.conv_transpose1d(x, w, output_padding=1, dilation=2),
+        "y = ConvTranspose <output_padding = [1], dilations = [2]> (x, w)",
+    ),
+    Finding(
+        "wrap-empty", ORT, [array((0, 1, 2), 0)],
+        lambda x: F.pad(x, (1, 1), mode="circular"),
+        ints("pads", 0, 0, 1, 0, 0, 1) + 'y = Pad <mode = "wrap"> (x, pads)',
+    ),
+    Finding(
+        "nearest-rounding", ORT, [array((1, 1, 49), *range(49))],
+        lambda x: F.interpolate(x, 7),
+        resize((1, 1, 7), 'coordinate_transformation_mode = "asymmetric", nearest_mode = "floor"'),
+    ),
+    Finding(
+        "linear-nan-leak", ORT, [array((2, 1, 2), 1, 2, nan, nan)],
+        lambda x: F.interpolate(x, 3, mode="linear"),
+        resize((2, 1, 3), 'mode = "linear"'),
+    ),
+    Finding(
+        "cubic-uint8", ORT, [array((1, 1, 1, 2), 100, dtype=np.uint8)],
+        lambda x: F.interpolate(x, (1, 4), mode="bicubic"),
+        resize((1, 1, 1, 4), 'mode = "cubic"'),
+    ),
+    Finding(
+        "border-far", ORT, [array((1, 1, 1, 2), 1, 2), array((1, 1, 1, 2), 1e10, 0)],
+        lambda x, w: F.grid_sample(x, w, padding_mode="border", align_corners=False),
+        'y = GridSample <padding_mode = "border"> (x, w)',
+    ),
+    Finding(
+        "reflection-tie", ORT, [array((1, 1, 1, 4), 1, 2, 3, 4), array((1, 1, 1, 2), 1.5, 0)],
+        lambda x, w: F.grid_sample(x, w, "nearest", "reflection", align_corners=False),
+        'y = GridSample <mode = "nearest", padding_mode = "reflection"> (x, w)',
+    ),
+    Finding(
+        "affine-one-pixel", BOTH, [array((1, 2, 3), 1, 0, 0, 0, 1, 0)],
+        lambda x: F.affine_grid(x, (1, 1, 1, 2), align_corners=True),
+        ints("size", 1, 1, 1, 2) + "y = AffineGrid <align_corners = 1> (x, size)",
+    ),
+    Finding(
+        "ceil-extra-window", OV, [array((1, 1, 2), 1, 2)],
+        lambda x: F.max_pool1d(x, 1, 2, ceil_mode=True),
+        "y = MaxPool <kernel_shape = [1], strides = [2], ceil_mode = 1> (x)",
+    ),
+    Finding(
+        "index-of-lowest", OV, [array((1, 1, 2), 5, 0, dtype=np.uint8)],
+        lambda x: F.max_pool1d(x, 1, return_indices=True)[1].double(),
+        "values, indices = MaxPool <kernel_shape = [1]> (x) y = CastLike (indices, x)",
+    ),
+    Finding(
+        "pool-empty", OV, [array((0, 1, 2), 0)],
+        lambda x: F.avg_pool1d(x, 2),
+        "y = AveragePool <kernel_shape = [2]> (x)",
+    ),
+    Finding(
+        "ceil-divisor", OV, [array((1, 1, 4), 6)],
+        lambda x: F.avg_pool1d(x, 3, 2, 1, ceil_mode=True),
+        "y = AveragePool <kernel_shape = [3], strides = [2], pads = [1, 1], ceil_mode = 1, count_include_pad = 1> (x)",
+    ),
+    Finding(
+        "antialias-ignored", OV, [array((1, 1, 1, 4), 8, 0, 0, 0)],
+        lambda x: F.interpolate(x, (1, 2), mode="bilinear", antialias=True),
+        resize((1, 1, 1, 2), 'mode = "linear", antialias = 1, exclude_outside = 1'),
+    ),
+    Finding(
+        "exclude-outside-ignored", OV, [array((1, 1, 1, 2), 8, 0)],
+        lambda x: F.interpolate(x, (1, 4), mode="bicubic", antialias=True),
+        resize((1, 1, 1, 4), 'mode = "cubic", cubic_coeff_a = -0.5, exclude_outside = 1'),
+    ),
+    Finding(
+        "int64-narrowed", OV, [array(1, 2**32 + 5, dtype=np.int64)],
+        lambda x: F.pad(x, (1, 0)),
+        ints("pads", 1, 0) + "y = Pad (x, pads)",
+    ),
+    Finding(
+        "bfloat16-rounding", OV, [array((1, 1, 1), 135, dtype=bfloat16), array((1, 1, 1), 1.25, dtype=bfloat16)],
+        F.conv1d,
+        "y = Conv (x, w)",
+    ),
+    Finding(
+        "affine-half", OV, [array((1, 2, 3), 1, 0, 0, 0, 1, 0, dtype=np.float16)],
+        lambda x: F.affine_grid(x, (1, 1, 2, 2), align_corners=False),
+        ints("size", 1, 1, 2, 2) + "y = AffineGrid (x, size)",
+    ),
+]  # fmt: skip
