@@ -83,8 +83,14 @@ def ddpm_unet():
 
 
 def latent_unet():
-    """A U-Net with Stable Diffusion 1's widths, random weights: inference on a 32x32 latent."""
-    model = diffusers.UNet2DConditionModel(cross_attention_dim=768, layers_per_block=1)
+    """A U-Net with three levels of Stable Diffusion's widths, random weights: inference on a 32x32 latent."""
+    model = diffusers.UNet2DConditionModel(
+        block_out_channels=(320, 640, 1280),
+        down_block_types=("CrossAttnDownBlock2D", "CrossAttnDownBlock2D", "DownBlock2D"),
+        up_block_types=("UpBlock2D", "CrossAttnUpBlock2D", "CrossAttnUpBlock2D"),
+        cross_attention_dim=768,
+        layers_per_block=1,
+    )
     with torch.no_grad():
         model(torch.randn(1, 4, 32, 32), 500, torch.randn(1, 77, 768))
 
