@@ -17,6 +17,7 @@ import triton  # noqa: E402
 import triton.language as tl  # noqa: E402
 
 MAX_BLOCK = 4096
+MAX_INTERPRETED_PROGRAMS = 600
 
 
 @triton.jit
@@ -107,6 +108,8 @@ def group_norm(input, num_groups, weight=None, bias=None, eps=1e-5):
     for each in (weight, bias):
         if each is not None and (each.shape != (channels,) or each.dtype not in (input.dtype, torch.float32)):
             raise ValueError("weight and bias must have one value for each channel, in the input's dtype or float32")
+    if DEVICE == "cpu" and batch * num_groups > MAX_INTERPRETED_PROGRAMS:
+        raise NotImplementedError("the interpreter would take too long over this many groups")
 
     weight = torch.ones(channels, device=input.device) if weight is None else weight.float().contiguous()
     bias = torch.zeros(channels, device=input.device) if bias is None else bias.float().contiguous()

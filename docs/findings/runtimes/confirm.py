@@ -6,6 +6,7 @@ For each it prints the answers of torch in float64, of ONNX's reference implemen
 It exits with 1 while the runtime differs from torch on any of them.
 """
 
+# ruff: noqa: E402
 import os
 import sys
 import warnings

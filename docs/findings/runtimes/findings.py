@@ -128,6 +128,11 @@ FINDINGS = [
         ints("pads", 1, 0) + "y = Pad (x, pads)",
     ),
     Finding(
+        "int32-fill", OV, [array(1, 7, dtype=np.int32)],
+        lambda x: F.pad(x, (1, 0), value=2**31 - 1),
+        ints("pads", 1, 0) + "value = Constant <value = int32 {2147483647}> () y = Pad (x, pads, value)",
+    ),
+    Finding(
         "bfloat16-rounding", OV, [array((1, 1, 1), 135, dtype=bfloat16), array((1, 1, 1), 1.25, dtype=bfloat16)],
         F.conv1d,
         "y = Conv (x, w)",
