@@ -6,8 +6,7 @@ from __future__ import annotations
 def backends() -> None:
     """Say what can run here, and why the others cannot."""
     from opconform.backends.names import known_backends
-    from opconform.cli.session import resolve_backends
-    from opconform.engine.child import Child
+    from opconform.engine.child import Child, resolve_backends
     from opconform.engine.settings import Settings
     from opconform.errors import BackendUnavailable
     from opconform.reports.text import printable

@@ -79,9 +79,9 @@ def _project_defaults() -> dict[str, Any]:
         if own.is_file():
             table = read_toml(own)
             return _checked(_tool_table(table) if set(table) == {"tool"} else table, own)
-        if shared.is_file() and b"opconform" in shared.read_bytes().replace(b"\0", b""):
-            if (table := _tool_table(read_toml(shared))) is not None:
-                return _checked(table, shared)
+        mentions_us = shared.is_file() and b"opconform" in shared.read_bytes().replace(b"\0", b"")
+        if mentions_us and (table := _tool_table(read_toml(shared))) is not None:
+            return _checked(table, shared)
         if (folder / ".git").exists():
             break
     return {}

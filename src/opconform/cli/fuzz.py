@@ -56,7 +56,8 @@ def fuzz(
     session, selection = Session(config), config.selection()
 
     def tasks() -> Iterator[Task]:
-        source, seen = fresh_cases(config.seed, selection.ops), set()
+        source = fresh_cases(config.seed, selection.ops)
+        seen: set[int] = set()
         while True:
             drawn = itertools.islice(source, FRUITLESS_DRAWS)
             case = next((each for each in drawn if each in selection and hash(each.id) not in seen), None)

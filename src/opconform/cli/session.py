@@ -9,19 +9,18 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import Protocol
 
-from opconform.backends.names import kernels_path, split_backends
+from opconform.backends.names import kernels_path
 from opconform.backends.sources import fingerprint
 from opconform.cli.config import Config, parse_duration
 from opconform.cli.main import INTERRUPTED
 from opconform.cli.messages import warn
 from opconform.cli.progress import Meter
-from opconform.engine.child import run_errand, warm_up
-from opconform.engine.messages import Errand, Ready, Task
+from opconform.engine.child import resolve_backends, warm_up
+from opconform.engine.messages import Task
 from opconform.engine.plan import Plan
-from opconform.engine.pool import Pool, default_jobs
-from opconform.engine.settings import Settings
+from opconform.engine.pool import Pool
+from opconform.engine.runner import Runner
 from opconform.errors import UsageError
 from opconform.expectations.file import Expectations
 from opconform.reports.terminal import make_console, print_header, print_report
@@ -34,31 +33,11 @@ from opconform.results.summary import Summary
 from opconform.suites.targets import GENERATED, SUITES, load_target
 
 
-class Runner(Protocol):
-    """Local workers, or a cluster."""
-
-    def start(self) -> list[Ready]: ...
-    def run(self, tasks: Iterable[Task]) -> Iterator[Result]: ...
-    def close(self) -> None: ...
-
-
 def make_plan(config: Config, *, refuse_oversized: bool) -> Plan:
     plan, selection = Plan(), config.selection()
     for target in config.targets:
         plan.add(load_target(target, selection), refuse_oversized=refuse_oversized and target not in SUITES)
     return plan
-
-
-def resolve_backends(text: str, settings: Settings) -> tuple[list[str], list[str]]:
-    """Each device that `--backend` means, and notes for the user."""
-    names, notes = [], []
-    for name in split_backends(text):
-        if name == "auto" or name.endswith(":all"):
-            found, notes = run_errand(None, settings, Errand("opconform.engine.errands:resolve_backend", (name,)))
-            names += found
-        else:
-            names.append(name)
-    return list(dict.fromkeys(names)), notes
 
 
 class Session:
@@ -72,7 +51,6 @@ class Session:
         self.settings = config.settings()
         self.expectations = Expectations(config.expect) if config.expect else None
         self.console = make_console()
-        self.backends: list[str] = []
 
     def run_plan(self, plan: Plan, *, shard: tuple[int, int] | None, resume: bool) -> int:
         """Returns the exit status."""
@@ -82,7 +60,7 @@ class Session:
         if shard:
             plan.keep_shard(*shard)
         with closing(self._runner()) as runner:
-            info = self._describe(runner.start(), plan.fingerprint)
+            info = self._describe(runner, plan.fingerprint)
             info.planned, info.shard = len(plan), list(shard) if shard else None
             with self.folder.locked():
                 summary = self._resume(info, plan) if resume and self.folder.has_run() else self._begin(info)
@@ -91,7 +69,7 @@ class Session:
     def run_stream(self, tasks: Iterable[Task], seconds: float) -> int:
         """Runs cases from an endless source for some time."""
         with closing(self._runner()) as runner:
-            info = self._describe(runner.start(), "")
+            info = self._describe(runner, "")
             with self.folder.locked():
                 summary, start = self._begin(info), time.monotonic()
 
@@ -105,17 +83,22 @@ class Session:
                 return self._run(runner, timed(), info, summary, lambda: (time.monotonic() - start, seconds))
 
     def _runner(self) -> Runner:
-        self.backends, notes = resolve_backends(self.config.backend, self.settings)
+        if self.scheduler is not None:
+            from opconform.cluster.runner import ClusterRunner
+
+            return ClusterRunner(self.scheduler, self.config.backend, self.settings, warn)
+        backends, notes = resolve_backends(self.config.backend, self.settings)
         for note in notes:
             warn(note)
-        return Pool(self.backends, self.settings, self.config.jobs)
+        return Pool(backends, self.settings, self.config.jobs)
 
-    def _describe(self, devices: list[Ready], cases: str) -> RunInfo:
+    def _describe(self, runner: Runner, cases: str) -> RunInfo:
+        devices = runner.start()
         first, settings = devices[0], self.settings
-        files = [*filter(None, map(kernels_path, self.backends)), *settings.operator_paths()]
+        files = [*filter(None, map(kernels_path, runner.backends)), *settings.operator_paths()]
         fingerprints = {"cases": cases, "kernels": " ".join(map(fingerprint, files))}
         return RunInfo(
-            backend=",".join(self.backends),
+            backend=",".join(runner.backends),
             device=", ".join(dict.fromkeys(each.device for each in devices)),
             simulated=any(each.simulated for each in devices),
             versions=first.versions,
@@ -175,21 +158,21 @@ class Session:
                     if meter.is_due():
                         meter.show(progress()[0], f"{summary.total:,} cases, {summary.failures:,} failed")
             info.complete = True
-            runner.close()
+            runner.release()
             if self.expectations is not None:
                 info.stale_expectations = self.expectations.stale(
                     {op for op, each in summary.coverage.items() if each.checked}
                 )
-            if summary.failures and self.config.shrink and self.scheduler is None:
+            if summary.failures and self.config.shrink:
                 self._save_counts(info, summary)
-                findings = self._triage()
+                findings = self._triage(runner)
         except KeyboardInterrupt:
             interrupted = True
             summary = Summary(self.folder.results())  # it may have come between the journal and the count
         except UsageError as error:
             stopped = error
         finally:
-            runner.close()
+            runner.release()
         try:
             self._save(info, summary, findings)
         except UsageError as error:
@@ -201,13 +184,13 @@ class Session:
             self.console.print("Interrupted. The results so far are saved; add --resume to go on.")
         return INTERRUPTED if interrupted else summary.verdict(info)[0]
 
-    def _triage(self) -> list[Finding]:
+    def _triage(self, runner: Runner) -> list[Finding]:
         from opconform.triage.findings import Triage
 
         seconds, began = parse_duration(self.config.shrink_time), time.monotonic()
         note = f"Shrinking the failures for up to {seconds:g} s; --shrink-time changes that, and --no-shrink skips it."
         print(note, file=sys.stderr)
-        triage = Triage(self.folder, self.backends, self.settings, self.config.jobs or default_jobs(), seconds)
+        triage = Triage(self.folder, runner, self.settings, seconds)
         with Meter("shrinking", seconds) as meter:
             return triage.run(
                 lambda done, total: meter.show(time.monotonic() - began, f"{done:,} of {total:,} explained")

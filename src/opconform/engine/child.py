@@ -9,14 +9,17 @@ import select
 import signal
 import sys
 import tempfile
+import threading
 import time
 from contextlib import suppress
 from multiprocessing import forkserver, resource_tracker
+from multiprocessing.connection import wait
 from typing import Any
 
 import psutil
 
 from opconform.backends import clock
+from opconform.backends.names import split_backends
 from opconform.engine import worker
 from opconform.engine.messages import Errand, Ready, Refusal
 from opconform.engine.settings import Settings
@@ -32,6 +35,8 @@ TICK = 0.05
 
 # Apple's frameworks do not survive a fork.
 _CONTEXT: Any = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
+#: multiprocessing's bookkeeping is not safe for threads: each start reads the exit status of every other process.
+_PROCESSES = threading.RLock()
 
 
 def warm_up(*, backward: bool = False) -> None:
@@ -56,7 +61,7 @@ def warm_up(*, backward: bool = False) -> None:
 class Lost(Exception):
     """The worker died or hung. The message says how."""
 
-    def __init__(self, message: str, *, hung: bool, in_reference: bool) -> None:
+    def __init__(self, message: str, hung: bool = False, in_reference: bool = False) -> None:
         super().__init__(message)
         self.hung = hung
         #: No kernel had yet run in the case.
@@ -74,8 +79,9 @@ class Child:
         arguments = (theirs, self._cells, self._log_path, backend, settings)
         self._process = _CONTEXT.Process(target=worker.main, args=arguments)
         try:
-            warm_up()
-            self._process.start()
+            with _PROCESSES:
+                warm_up()
+                self._process.start()
         except BaseException:
             os.unlink(self._log_path)
             raise
@@ -113,16 +119,11 @@ class Child:
         now, started, timeout = time.monotonic(), self._cells[clock.STARTED], self.settings.timeout * scale
         patience = timeout + (START_SECONDS if self.ready is None else HARNESS_SECONDS * scale)
         # A process that the kernel forked may keep the pipe open after the worker's death.
-        dead = not self._process.is_alive()
-        late = (
-            timeout
-            if started and now - started > timeout
-            else patience
-            if now - max(self._heard, started) > patience
-            else 0
-        )
+        dead = self._exit_code(0) is not None
+        limit = timeout if started else patience
+        late = now - (started or self._heard) > limit
         if (dead or late) and not self.connection.poll():
-            raise self._lost(None if dead else late)
+            raise self._lost(None if dead else limit)
 
     def wait_until_ready(self) -> Ready:
         while self.ready is None:
@@ -137,15 +138,16 @@ class Child:
             self.watch(scale)
         return self.receive()
 
+    def _exit_code(self, wait_seconds: float) -> int | None:
+        wait([self._process.sentinel], wait_seconds)
+        with _PROCESSES:
+            return self._process.exitcode
+
     def _label(self) -> str:
         return f"backend {self.backend}" if self.backend else "torch"
 
     def _lost(self, hung_for: float | None) -> Exception:
-        if hung_for is not None:
-            how = f"no answer after {hung_for:g} s"
-        else:
-            self._process.join(2)
-            how = _describe_exit(self._process.exitcode)
+        how = _describe_exit(self._exit_code(2)) if hung_for is None else f"no answer after {hung_for:g} s"
         size = os.fstat(self._log).st_size
         output = os.pread(self._log, 8 * LAST_WORDS, max(size - 8 * LAST_WORDS, 0)).decode(errors="replace")
         if words := _last_words(output):
@@ -161,7 +163,7 @@ class Child:
         with suppress(OSError):
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.kill()
-        self._process.join(5)
+        self._exit_code(5)
         self.connection.close()
         os.close(self._log)
         with suppress(OSError):
@@ -200,6 +202,18 @@ def run_errand(backend: str | None, settings: Settings, errand: Errand) -> Any:
     if isinstance(answer, Refusal):
         raise BackendUnavailable(answer.reason)
     return answer
+
+
+def resolve_backends(text: str, settings: Settings) -> tuple[list[str], list[str]]:
+    """Each device that `--backend` means, and notes for the user."""
+    names, notes = [], []
+    for name in split_backends(text):
+        if name == "auto" or name.endswith(":all"):
+            found, notes = run_errand(None, settings, Errand("opconform.engine.errands:resolve_backend", (name,)))
+            names += found
+        else:
+            names.append(name)
+    return list(dict.fromkeys(names)), notes
 
 
 def shut_down() -> None:

@@ -62,25 +62,33 @@ class Pool:
     """`backends` are the devices to share the cases among. Each gets at least one of the `jobs` workers."""
 
     def __init__(self, backends: Sequence[str], settings: Settings, jobs: int | None = None) -> None:
-        self.settings = settings
-        count = max(jobs or default_jobs(), len(backends))
-        self._seats = [_Seat(backends[index % len(backends)]) for index in range(count)]
-        self._devices = len(backends)
+        self.backends, self.settings = list(backends), settings
+        self.jobs = max(jobs or default_jobs(), len(backends))
+        self._seats = [_Seat(backends[index % len(backends)]) for index in range(self.jobs)]
         self._ready = Ready()
         self._memory = 0
 
     def start(self) -> list[Ready]:
         """Start one worker for each device. Raises `BackendUnavailable`."""
-        first = self._seats[: self._devices]
+        first = self._seats[: len(self.backends)]
         for seat in first:
-            seat.child = Child(seat.backend, self.settings)
+            seat.child = seat.child or Child(seat.backend, self.settings)
         devices = [seat.child.wait_until_ready() for seat in first if seat.child]
         self._ready, self._memory = devices[0], available_memory()
         return devices
 
-    def close(self) -> None:
+    def release(self) -> None:
         for seat in self._seats:
             seat.vacate()
+
+    def close(self) -> None:
+        self.release()
+
+    def open_worker(self, job: int, settings: Settings, *, bare: bool = False) -> Child:
+        return Child(None if bare else self._seats[job].backend, settings)
+
+    def localise(self, text: str) -> str:
+        return text
 
     def __enter__(self) -> Pool:
         return self

@@ -1,4 +1,4 @@
-"""The supervisor's side of the self-test: which faults some cases catch, and which correct kernels they fail. No torch."""
+"""The supervisor's side of the self-test: the faults that cases catch, and the correct kernels that they fail."""
 
 from __future__ import annotations
 

@@ -159,7 +159,7 @@ _remembered_weights = lru_cache(maxsize=1024)(_find_weights)
 
 def _weighted(run: Evaluation, axes: list[Axis], name: str) -> Expected:
     def by_weights(got: Tensor, precision: Precision) -> Expected:
-        source = run.args["input"] if name == OUTPUT else run.gradient
+        source = run.args["input"] if name == OUTPUT or run.gradient is None else run.gradient
         matrices = [_weights(axis, precision).signed for axis in axes]
         return Expected(_apply(matrices, source, transposed=name != OUTPUT), error)
 

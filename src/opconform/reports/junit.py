@@ -31,7 +31,8 @@ def write_junit(file: IO[str], info: RunInfo, summary: Summary, results: Iterabl
     )
     errors = summary.failures - failures + summary.counts[Status.INVALID]
     skipped = summary.total - summary.counts[Status.PASS] - failures - errors
-    counts = f'tests="{summary.total}" failures="{failures}" errors="{errors}" skipped="{skipped}"'
+    lacking = bool(info.missing_shards or not info.complete or summary.total < info.planned)
+    counts = f'tests="{summary.total + lacking}" failures="{failures}" errors="{errors + lacking}" skipped="{skipped}"'
     name = f"opconform {info.backend}" + (" (simulated)" if info.simulated else "")
     file.write(f'<?xml version="1.0" encoding="utf-8"?>\n<testsuites {counts}>\n')
     file.write(f'<testsuite name={attribute(name)} {counts} time="{info.seconds:.3f}">\n<properties>\n')
@@ -49,4 +50,7 @@ def write_junit(file: IO[str], info: RunInfo, summary: Summary, results: Iterabl
         message = attribute(f"{known}{result.status}: {result.reason}")
         body = f"{describe_failure(result)}\n{rerun_command(result.case, info)}" if result.status.fails else ""
         file.write(f'{head}><{tag} type="{result.status}" message={message}>{escape(body)}</{tag}></testcase>\n')
+    if lacking:  # or a CI server would show the part that ran as a pass
+        error = '<error type="incomplete" message="results are missing"/>'
+        file.write(f'<testcase classname="opconform" name="the run is complete">{error}</testcase>\n')
     file.write("</testsuite>\n</testsuites>\n")

@@ -24,6 +24,7 @@ FEW = 10
 #: Lines of reasons for unchecked cases.
 UNCHECKED_LINES = 12
 PIPED_WIDTH = 160
+CAPTION = "Cases passed, or passed/total; ! marks failures. Then what the checked cases covered."
 
 
 def make_console(*, stderr: bool = False) -> Console:
@@ -42,7 +43,11 @@ def print_header(console: Console, info: RunInfo) -> None:
 
 def print_report(console: Console, info: RunInfo, summary: Summary, findings: Sequence[Finding], folder: Path) -> None:
     if summary.total:
-        console.print(_counts_table(summary), soft_wrap=False)
+        table = _counts_table(summary)
+        # At its full width even in a narrow terminal, which would otherwise cut the numbers short.
+        table.width = console.measure(table, options=console.options.update_width(10 * PIPED_WIDTH)).maximum
+        console.print(table, soft_wrap=False, crop=False)
+        console.print(CAPTION, style="dim")
     _print_unchecked(console, summary)
     if not findings or summary.failures <= FEW:
         _print_failures(console, info, summary, skip={finding.case for finding in findings})
@@ -64,8 +69,7 @@ def print_report(console: Console, info: RunInfo, summary: Summary, findings: Se
 
 def _counts_table(summary: Summary) -> Table:
     dtypes = [dtype for dtype in DTYPES if any(key[1] == dtype for key in summary.cells)]
-    caption = "passed/cases for each dtype; then the checked cases' backward passes, layouts and modes"
-    table = Table(box=box.SIMPLE_HEAD, caption=caption, caption_justify="left", pad_edge=False, collapse_padding=True)
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     table.add_column("operator", no_wrap=True)
     for heading in (*dtypes, "backward", "layouts", "modes"):
         table.add_column(heading, justify="right", no_wrap=True)
@@ -81,9 +85,9 @@ def _cell(counts: Counter[Status] | None) -> Text:
         return Text()
     passed, total = counts[Status.PASS], sum(counts.values())
     failed = any(status.fails for status in counts)
-    return Text(
-        f"{passed}/{total}{'!' if failed else ''}", "red" if failed else "green" if passed == total else "yellow"
-    )
+    if passed == total:
+        return Text(str(total), "green")
+    return Text(f"{passed}/{total}{'!' * failed}", "red" if failed else "yellow")
 
 
 def _print_unchecked(console: Console, summary: Summary) -> None:

@@ -59,4 +59,7 @@ class Finding:
         finding = cls(**{each.name: data[each.name] for each in fields(cls) if each.name in data})
         finding.result = Result.from_json(data["result"])
         finding.picture = Picture(**data["picture"]) if data.get("picture") else None
+        grids = (finding.picture.got, finding.picture.expected, finding.picture.excess) if finding.picture else ()
+        for value in (cell for grid in grids for row in grid for cell in row):
+            float(value)
         return finding

@@ -192,5 +192,9 @@ class ResultsFolder:
             raise self._write_error(error) from None
 
     def _write_error(self, error: OSError) -> UsageError:
-        kept = ". The results so far are kept: make room on the disk, then add --resume" if self.has_run() else ""
+        kept = (
+            ". Stored results are kept; once there is room, `opconform run --resume` goes on from them"
+            if self.has_run()
+            else ""
+        )
         return UsageError(f"cannot write to {self.path}: {error.strerror or error}{kept}")

@@ -137,8 +137,9 @@ class Result:
     def from_json(cls, data: dict[str, Any]) -> Result:
         """Raises KeyError, TypeError or ValueError for an object that is no result. Unknown keys are ignored."""
         result = cls(**{name: value for name, value in data.items() if name in _FIELDS})
-        if not isinstance(result.case, str):
-            raise TypeError("`case` is not text")
+        for name, value in data.items():
+            if name in _TYPES and not isinstance(value, _TYPES[name]):
+                raise TypeError(f"`{name}` has the wrong type")
         result.status = Status(result.status)
         if result.symptom is not None:
             result.symptom = Symptom(result.symptom)
@@ -149,6 +150,14 @@ class Result:
 
 
 _FIELDS = {field.name for field in fields(Result)}
+_TYPES: dict[str, Any] = {
+    **dict.fromkeys(("case", "op", "dtype", "layout"), str),
+    **dict.fromkeys(("reason", "tensor", "mode", "origin", "worker", "known"), str | None),
+    **dict.fromkeys(("wrong", "elements", "call", "attempt"), int | None),
+    **dict.fromkeys(("closeness", "device_seconds"), int | float | None),
+    "formats": dict | None,
+    "backward": bool,
+}
 
 
 def _spelled(value: Any) -> Any:

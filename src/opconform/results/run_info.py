@@ -71,4 +71,6 @@ class RunInfo:
             wanted = (int, float) if isinstance(default, float) else type(default)
             if default is not None and not isinstance(getattr(info, name), wanted):
                 raise TypeError(f"`{name}` is not of type {type(default).__name__}")
+        if info.shard is not None and [type(each) for each in info.shard] != [int, int]:
+            raise TypeError("`shard` is not two numbers")
         return info

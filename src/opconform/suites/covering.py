@@ -35,15 +35,15 @@ def _array(levels: tuple[int, ...], strength: int) -> list[tuple[int, ...]]:
         tables.append([])
         for earlier in itertools.combinations(range(column), strength - 1):
             keys = itertools.product(*(range(levels[each]) for each in earlier))
-            table = {key if strength > 2 else key[0]: all_open for key in keys}
+            table: dict[Any, int] = {key if strength > 2 else key[0]: all_open for key in keys}
             tables[column].append((earlier, itemgetter(*earlier), table))
     rows = []
     for column, entries in enumerate(tables):
         for earlier, _, table in entries:
-            for key in rng.sample(list(table), len(table)):
-                while table[key]:
-                    value = (table[key].bit_length() - 1) // _LANE
-                    fixed = dict(zip((*earlier, column), (*(key if strength > 2 else (key,)), value)))
+            for start in rng.sample(list(table), len(table)):
+                while table[start]:
+                    value = (table[start].bit_length() - 1) // _LANE
+                    fixed = dict(zip((*earlier, column), (*(start if strength > 2 else (start,)), value)))
                     rows.append(_row(levels, tables, fixed, rng))
     return rows
 

@@ -137,7 +137,7 @@ class Designer:
             pick = {**self._likely(0.65), **{name: self.rng.choice(others) for name in self.space.extents}}
             if pick["data"] in ("special", "constant", "minus infinity"):  # these would hide a wrong tail
                 pick["data"] = "signed"
-            if pick.get("groups") in ("depthwise", "multiplier") and max(sizes.values()) > 4096:
+            if pick.get("groups") in ("depthwise", "multiplier") and any("channels" in name for name in sizes):
                 pick["groups"] = 1
             yield {**pick, "frugal": max(others) < 3, **fixed, **sizes}
 
@@ -148,7 +148,9 @@ class Designer:
         """Each size in turn just under, at and over each block and vector width."""
         for name in (*self.space.extents, *self.space.sized_options):
             for count, (step, limit) in enumerate(itertools.product((-1, 0, 1), BLOCK_LIMITS)):
-                if step < 1 and not self._is_ours(count):
+                if step < 1 and (
+                    not self._is_ours(count) or ("groups" in name and name in self.space.slow_sizes and limit > 128)
+                ):
                     continue
                 others = (2, 3, 4) if limit <= 64 else (1, 2, 2, 3) if limit <= 256 else (1, 2)
                 measure = self.rng.choice(("input", "output")) if name in self.space.spatial else "input"
@@ -161,7 +163,7 @@ class Designer:
         for name in (*space.extents, *space.sized_options):
             sizes = [limit + step for limit in LAUNCH_LIMITS for step in (-1, 0, 1)]
             if name in space.slow_sizes:
-                sizes = sizes[-1:]
+                sizes = sizes[-1:] if name != "groups" else []  # with one channel each, they are depthwise
             else:
                 sizes = [size for count, size in enumerate(sizes[:-1]) if self._is_ours(count)]
                 yield from self.past_launch_limit({name: 2**16 + 1})

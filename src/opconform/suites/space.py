@@ -100,8 +100,8 @@ class Space:
         return make_call(self.op, args, grad=grad, repeat=repeat)
 
     def _layouts(self, pick: Pick, rng: random.Random) -> dict[str, str]:
-        names, joint = (*self.tensors, GRADIENT), pick.get("layouts")
-        if joint is None:
+        names, joint = (*self.tensors, GRADIENT), pick.get("layouts") or ""
+        if not joint:
             return {name: pick[f"{name} layout"] for name in names}
         if joint == "any":
             return {name: rng.choice(TENSOR_LAYOUTS) for name in names}
@@ -116,7 +116,7 @@ def _laid_out(shape: Shape, layout: str, pick: Pick, name: str) -> tuple[str, Sh
     """A layout that the rank does not allow gives way to the nearest that it does."""
     rank = len(shape)
     if layout in ("npu", "blocked"):
-        turn = pick.get(f"{name} turn", pick["salt"]) if layout == "npu" else name == "weight"
+        turn = int(pick.get(f"{name} turn", int(pick["salt"]))) if layout == "npu" else int(name == "weight")
         formats = _VOLUME_FORMATS if rank == 5 else _FORMATS
         return formats[turn % len(formats)] if rank <= 5 else "nd", None
     if layout == "permuted" and rank > 1:

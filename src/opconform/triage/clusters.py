@@ -7,6 +7,7 @@ from typing import Any
 
 from opconform.cases.model import Call, Case
 from opconform.expectations.conditions import Condition
+from opconform.numerics.allowances import HALF_ACCUMULATE
 from opconform.results.model import Result, Status, Symptom
 from opconform.specs.features import BACKWARD, DTYPE, features
 from opconform.triage.explain import Explanation
@@ -84,6 +85,8 @@ def _compatible(first: Kind, second: Kind, specific: bool) -> bool:
         return True
     if Status.WRONG not in (first.status, second.status) and first.status is not second.status:
         return False
+    if HALF_ACCUMULATE in (first.message, second.message) and not specific:
+        return False
     if not {first.symptom, second.symptom} <= _RELATED:
         return specific and first.symptom is not None and first.symptom is second.symptom
     return specific or (first.tensor == second.tensor and first.symptom is second.symptom)
@@ -117,6 +120,11 @@ class Cluster:
         self.examples.append(example)
         self.example = min(self.example, example, key=_rank)
         return rule
+
+    def has_precision_of(self, failure: Failure) -> bool:
+        """One lower precision in one kin of operators is one fault, wherever it shows."""
+        ours = Kind.of(self.example.result)
+        return ours.status is failure.kind.status is Status.IMPRECISE and ours.message == failure.kind.message
 
     def absorb(self, other: Cluster) -> None:
         self.rules += other.rules

@@ -1,4 +1,4 @@
-"""Finds by experiment which features a small failing case needs. Each claim is about that case, one change at a time."""
+"""Finds by experiment which features a small failing case needs. Each claim is of one change to that case."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from opconform.cases.canonical import is_int
 from opconform.cases.model import GRADIENT, Case, Fill, literal
 from opconform.cases.vocabulary import DTYPES, LAYOUTS
 from opconform.expectations.conditions import Condition
+from opconform.numerics.allowances import HALF_ACCUMULATE
 from opconform.results.model import Status
 from opconform.specs import get_spec
 from opconform.specs.base import REQUIRED
@@ -25,7 +26,7 @@ from opconform.specs.features import (
     optional_tensors,
     options,
 )
-from opconform.triage.probe import Probe
+from opconform.triage.probe import Kind, Probe
 from opconform.triage.shrink import DTYPE_ORDER, vary
 
 #: Sizes up to these are needed by most faults just to show, and so do not tell one fault from another.
@@ -54,22 +55,26 @@ def _listed(values: Sequence[Any]) -> str:
 class Explainer:
     """`found` holds what is known so far, also after `OutOfTime`."""
 
-    def __init__(self, probe: Probe, case: Case) -> None:
+    def __init__(self, probe: Probe, case: Case, status: Status) -> None:
+        self._imprecise = status is Status.IMPRECISE
         self.probe, self.case, self.call = probe, case, case.last
         self.now = features(case.last)
         self.found = Explanation()
         self._work = 8 * case_cost(case).work
 
-    def _split(self, name: str, values: Any) -> tuple[list[Any], list[Any]]:
-        """The values with which it still fails, and those with which it passes. One that proves nothing is in neither."""
-        failing, passing = [], []
+    def _split(self, name: str, values: Any, base: Case | None = None) -> tuple[list[Any], list[Any]]:
+        """The values with which it still fails, and those with which it passes. Some may prove neither."""
+        failing: list[Any] = []
+        passing: list[Any] = []
         for value in values:
-            candidate = vary(self.case, {name: value})
+            candidate = vary(base or self.case, {name: value})
             if candidate is None or candidate == self.case or case_cost(candidate).work > self._work:
                 continue
-            status = self.probe.run(candidate).status
-            if status.fails or status is Status.PASS:
-                (failing if status.fails else passing).append(value)
+            result = self.probe.run(candidate)
+            if result.status is Status.PASS:
+                passing.append(value)
+            elif result.status.fails and (self._imprecise or Kind.of(result).message != HALF_ACCUMULATE):
+                failing.append(value)  # half kernels are often imprecise besides, which is another matter
         return failing, passing
 
     def run(self) -> None:
@@ -85,6 +90,8 @@ class Explainer:
             found.conditions[BACKWARD] = Condition(any_of=(True,))
         same_kind = [name for name in DTYPE_ORDER if DTYPES[name].is_float == call.input.is_float]
         self._choice(DTYPE, same_kind + ["f32"] * (not call.input.is_float), "f32")
+        if self._imprecise:  # whether a rounding error shows in a few elements is chance, so sizes would mislead
+            return
         for name in call.all_tensors:
             self._layout(name)
             self._data(name)
@@ -126,14 +133,14 @@ class Explainer:
             # On a tiny tensor some layouts are contiguous in all but name, so their passing says little.
             self.found.conditions[name] = Condition(any_of=(self.now[name], *failing))
             self.found.marks.add(name)
-        elif passing:
-            self.found.needs.append(f"{name} not {_listed(passing)}")
-        elif failing:
+        elif telling := [layout for layout in passing if layout not in ("expanded", "broadcast")]:  # those change data
+            self.found.needs.append(f"{name} not {_listed(telling)}")
+        elif failing and not passing:
             self.found.irrelevant.append(name)
 
     def _data(self, tensor: str) -> None:
         name = tensor + DATA
-        if self.now[name] is not None and self._split(name, [None])[1]:
+        if self.now[name] is not None and not self._split(name, [None])[0]:
             self.found.needs.append(f"{name} such as {self.now[name]}")
             self.found.conditions[name] = Condition(none_of=(None,))
             self.found.marks.add("data")
@@ -144,6 +151,11 @@ class Explainer:
 
     def _changed_from(self, name: str, default: Any, words: str) -> None:
         failing, passing = self._split(name, [default])
+        if not failing and not passing:  # the default does not fit so small an input
+            sizes = {each: size + SMALL_SIZE for each, size in extents(self.call).items() if each in SPATIAL}
+            roomy = vary(self.case, sizes)
+            if roomy is not None and self.probe.run(roomy).status.fails:
+                failing, passing = self._split(name, [default], roomy)
         if failing:
             self.found.irrelevant.append(name)
             return
@@ -229,4 +241,4 @@ def _size_rule(size: int, failing: list[int], passing: list[int]) -> tuple[str, 
             return f"above {size - 1} and not a multiple of {modulus}", Condition(min=size, not_multiple_of=modulus)
         if all(each % modulus for each in passing) and all(each % modulus == 0 for each in failing):
             return f"from {size} and a multiple of {modulus}", Condition(min=size, multiple_of=modulus)
-    return f"{_listed(failing[:4])} (passes at {_listed([size - 1, *passing[:3]])})", Condition(min=size)
+    return f"{_listed(failing[:4])}, but not {_listed([size - 1, *passing[:3]])}", Condition(min=size)

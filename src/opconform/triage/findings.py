@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing, suppress
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 from typing import TypeVar
 
 from opconform.cases.model import Call, Case, short_hash
-from opconform.engine.child import Child, Lost
+from opconform.engine.child import Lost
 from opconform.engine.messages import Errand
+from opconform.engine.runner import Runner
 from opconform.engine.settings import Settings
 from opconform.errors import BackendUnavailable, CaseError
 from opconform.language import parse_case
@@ -39,12 +41,11 @@ Item = TypeVar("Item")
 
 
 class Triage:
-    def __init__(
-        self, folder: ResultsFolder, backends: list[str], settings: Settings, jobs: int, seconds: float
-    ) -> None:
-        self.folder, self.backends, self.settings, self.jobs, self.seconds = folder, backends, settings, jobs, seconds
+    def __init__(self, folder: ResultsFolder, runner: Runner, settings: Settings, seconds: float) -> None:
+        self.folder, self.runner, self.settings, self.seconds = folder, runner, settings, seconds
         self.deadline = Deadline(time.monotonic() + seconds)
         self._hang_settings = settings
+        self._writing = threading.Lock()
 
     def run(self, progress: Callable[[int, int], None]) -> list[Finding]:
         """`progress` gets how many failures are explained, and of how many."""
@@ -52,7 +53,7 @@ class Triage:
         total = sum(len(each.pending) for each in investigations)
         queue = deque(investigations)
         self._in_threads(
-            lambda index: self._investigate(queue, index),
+            lambda job: self._investigate(queue, job),
             lambda: progress(total - sum(len(each.pending) for each in investigations), total),
         )
         for investigation in investigations:
@@ -62,12 +63,12 @@ class Triage:
         findings = [_finding(cluster) for cluster in clusters]
         self.deadline.end = max(self.deadline.end, time.monotonic() + FINISHING_SHARE * self.seconds)
         unfinished = deque(zip(clusters, findings))
-        self._in_threads(lambda index: self._illustrate(unfinished, index), lambda: progress(total, total))
+        self._in_threads(lambda job: self._illustrate(unfinished, job), lambda: progress(total, total))
         return findings
 
     def _in_threads(self, work: Callable[[int], None], tick: Callable[[], None]) -> None:
-        with ThreadPoolExecutor(self.jobs) as threads:
-            futures = [threads.submit(work, index) for index in range(self.jobs)]
+        with ThreadPoolExecutor(self.runner.jobs) as threads:
+            futures = [threads.submit(work, job) for job in range(self.runner.jobs)]
             try:
                 while wait(futures, timeout=0.2).not_done:
                     tick()
@@ -103,50 +104,48 @@ class Triage:
                 earlier.append(result.case)
         return [call for case in earlier for call in parse_case(case).calls]
 
-    def _probe(self, index: int, result: Result) -> Probe:
+    def _probe(self, job: int, result: Result) -> Probe:
         settings = self._hang_settings if result.status is Status.TIMEOUT else self.settings
-        return Probe(self.backends[index % len(self.backends)], settings, self.deadline)
+        return Probe(partial(self.runner.open_worker, job, settings), self.deadline)
 
-    def _investigate(self, queue: deque[Investigation], index: int) -> None:
+    def _investigate(self, queue: deque[Investigation], job: int) -> None:
         """In turns, so that one operator's many faults do not use up the others' time."""
         with suppress(OutOfTime, BackendUnavailable):
             while investigation := _take(queue):
-                with closing(self._probe(index, investigation.pending[0].result)) as probe:
+                with closing(self._probe(job, investigation.pending[0].result)) as probe:
                     investigation.step(probe)
                 if investigation.pending:
                     queue.append(investigation)
 
-    def _illustrate(self, queue: deque[tuple[Cluster, Finding]], index: int) -> None:
+    def _illustrate(self, queue: deque[tuple[Cluster, Finding]], job: int) -> None:
         while item := _take(queue):
             cluster, finding = item
             try:
                 self.deadline.check()
-                with closing(self._probe(index, finding.result)) as probe:
-                    self._write_script(probe, cluster.example.case, finding)
+                with closing(self._probe(job, finding.result)) as probe:
+                    self._write_script(probe, job, cluster.example.case, finding)
                     if finding.result.worst is not None:
                         _add_picture(probe, cluster, finding)
             except (OutOfTime, BackendUnavailable):
                 finding.notes += ["there was no time left for a script"] * (finding.repro is None)
 
-    def _write_script(self, probe: Probe, case: Case, finding: Finding) -> None:
-        name = f"{REPRO}/{case.last.op}_{short_hash(case.id)}.py"
+    def _write_script(self, probe: Probe, job: int, case: Case, finding: Finding) -> None:
         for source in probe.errand("opconform.triage.repro:scripts", case, finding.result) or ():
-            with self.folder.replacing(name) as file:
-                file.write(source)
-            if self._shows_fault(self.folder.path / name, finding.result):
-                finding.repro = name
+            if self._shows_fault(source, job, finding.result):
+                finding.repro = f"{REPRO}/{case.last.op}_{short_hash(case.id)}.py"
+                with self._writing, self.folder.replacing(finding.repro) as file:
+                    file.write(self.runner.localise(source))
                 return
-            (self.folder.path / name).unlink()
         finding.notes.append("no stand-alone script showed the fault when it was tried")
 
-    def _shows_fault(self, script: Path, result: Result) -> bool:
-        with Child(None, self.settings) as child:
+    def _shows_fault(self, source: str, job: int, result: Result) -> bool:
+        with closing(self.runner.open_worker(job, self.settings, bare=True)) as worker:
             try:
-                outcome = child.ask(Errand("opconform.triage.repro:try_script", (str(script),)))
+                outcome = worker.ask(Errand("opconform.triage.repro:try_script", (source,)))
             except Lost as lost:
                 return result.status is Status.TIMEOUT and "exited with status 1" in str(lost)
         if result.status is Status.ERROR:
-            return isinstance(outcome, str) and f"{outcome.removeprefix('raised ')}" in (result.reason or "")
+            return isinstance(outcome, str) and outcome.removeprefix("raised ") in (result.reason or "")
         return outcome == "failed"
 
 

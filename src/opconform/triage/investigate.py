@@ -39,6 +39,9 @@ class Investigation:
     def step(self, probe: Probe) -> None:
         """Deals with the first pending failure, and with all that it explains. Raises `OutOfTime`."""
         failure = self.pending[0]
+        if twin := next((each for each in self.clusters if each.has_precision_of(failure)), None):
+            self._settle(twin.add(twin.example, failure), sweep=True)
+            return
         probe.isolated = False
         case = alone(probe, failure.case, failure.result)
         self._streak = 0 if case else self._streak + 1
@@ -100,7 +103,7 @@ def _study(probe: Probe, start: Case) -> Example:
         probe.isolated = True  # the worker's earlier experiments misled it
     if not result.status.fails:
         case, result = start, first
-    explainer, settled = Explainer(probe, case), False
+    explainer, settled = Explainer(probe, case, result.status), False
     with suppress(OutOfTime):
         explainer.run()
         settled = True

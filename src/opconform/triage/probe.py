@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import re
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from opconform.cases.model import Case
-from opconform.engine.child import Child, Lost
+from opconform.engine.child import Lost
 from opconform.engine.messages import Errand, Refusal, Task
 from opconform.engine.pool import result_of_loss, time_scale
-from opconform.engine.settings import Settings
+from opconform.engine.runner import Worker
 from opconform.results.model import Result, Status, Symptom
 
 
@@ -46,17 +47,19 @@ class Kind(NamedTuple):
         if result.status in (Status.ERROR, Status.CRASH):  # its words, without the numbers and names that vary
             first = re.sub(r"^call \d+ of \d+: ", "", result.reason or "").split("\n")[0].split("; its last")[0]
             message = " ".join(re.findall(r"[A-Za-z]{3,}", re.sub(r"'[^']*'|\[.*?\]|\(.*?\)|\w*\d\w*", "", first))[:8])
+        if result.status is Status.IMPRECISE:
+            message = (result.reason or "").partition("--allow ")[2].partition(")")[0]
         return cls(result.status, symptom, result.tensor, message)
 
 
 class Probe:
     """One worker, replaced whenever a case may have spoilt it."""
 
-    def __init__(self, backend: str, settings: Settings, deadline: Deadline) -> None:
-        self.backend, self.settings, self.deadline = backend, settings, deadline
+    def __init__(self, open_worker: Callable[[], Worker], deadline: Deadline) -> None:
+        self._open_worker, self.deadline = open_worker, deadline
         #: Whether each case gets a new process, as a fault that keeps state needs.
         self.isolated = False
-        self._child: Child | None = None
+        self._child: Worker | None = None
         self._seen: dict[tuple[str, bool], Result] = {}
 
     def close(self) -> None:
@@ -64,10 +67,10 @@ class Probe:
             self._child.close()
         self._child = None
 
-    def _worker(self, *, fresh: bool) -> Child:
+    def _worker(self, *, fresh: bool) -> Worker:
         if fresh:
             self.close()
-        self._child = self._child or Child(self.backend, self.settings)
+        self._child = self._child or self._open_worker()
         return self._child
 
     def run(self, case: Case, *, fresh: bool = False) -> Result:

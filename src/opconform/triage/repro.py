@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 import runpy
 import sys
+import tempfile
 import textwrap
 
 import torch
 from torch import Tensor
 
 from opconform.backends.base import Backend
+from opconform.backends.torch_device import load_extensions
 from opconform.cases.model import GRADIENT, Call, Case
 from opconform.engine.check import CaseCheck, host_tensors, operands_of
 from opconform.engine.dirt import DIRT, M_PERTURB
@@ -42,10 +44,15 @@ def scripts(backend: Backend, settings: Settings, case: Case, result: Result) ->
     return [_Script(backend, settings, case, result, mismatch, harsh).source() for harsh in (False, True)[by_luck:]]
 
 
-def try_script(_: None, settings: Settings, path: str) -> str:
-    sys.argv = [path]
+def try_script(_: None, settings: Settings, source: str) -> str:
+    """Run a script as Python would, in a process that has only imported torch."""
+    load_extensions()
     try:
-        runpy.run_path(path, run_name="__main__")
+        with tempfile.NamedTemporaryFile("w", suffix=".py", encoding="utf-8") as file:
+            file.write(source)
+            file.flush()
+            sys.argv = [file.name]
+            runpy.run_path(file.name, run_name="__main__")
     except SystemExit as stop:
         return "failed" if stop.code == 1 or isinstance(stop.code, str) else "passed"
     except Exception as error:
@@ -95,7 +102,7 @@ class _Script:
             self.imports.add("ctypes")
             body.insert(
                 0,
-                f"ctypes.CDLL(None).mallopt({M_PERTURB}, {DIRT[0] ^ 0xFF:#x})  # glibc: fill fresh memory with {DIRT[0]:#x}",
+                f"ctypes.CDLL(None).mallopt({M_PERTURB}, {DIRT[0] ^ 0xFF:#x})  # glibc: dirty fresh memory",
             )
         setups = dict.fromkeys(self.backend.script(call).setup.replace("\nimport sys\n", "\n") for call in self.calls)
         notes = [self.case.id, *describe_failure(self.result).split("\n")[:6], "Exits with 1 while the fault is there."]
@@ -122,9 +129,8 @@ class _Script:
         earlier = self.calls[position - 1].all_tensors if position else {}
         lines = []
         for name, host in hosts.items():
-            lines.append(
-                f"{name}_values = {self.inputs.values(host, tensor_seed(self.settings.seed, position, name, host.spec))}"
-            )
+            seed = tensor_seed(self.settings.seed, position, name, host.spec)
+            lines.append(f"{name}_values = {self.inputs.values(host, seed)}")
             placed = self.inputs.placed(host, f"{name}_values")
             if earlier.get(name) == host.spec and 0 not in host.geometry.strides:
                 placed = f"{name}.detach().copy_({name}_values)"  # new data in the same buffer

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from opconform.cases.canonical import is_int, is_number
@@ -76,8 +77,11 @@ class Shrinker:
         self.case = candidate
         return True
 
+    def _take_one(self, name: str, value: Any) -> bool:
+        return self._take({name: value})
+
     def _first(self, name: str, values: Any) -> bool:
-        return any(self._take({name: value}) for value in values)
+        return any(self._take_one(name, value) for value in values)
 
     def run(self) -> None:
         """Options go before sizes, since a small tensor can hide a fault from all but one layout or fill."""
@@ -106,12 +110,12 @@ class Shrinker:
             for name, value in resets.items():
                 self._take({name: value})
         self._take({WRT: None})
-        orders = {DTYPE: DTYPE_ORDER, **get_spec(self.call.op).modes}
+        orders: dict[str, Sequence[Any]] = {DTYPE: DTYPE_ORDER, **get_spec(self.call.op).modes}
         for name in self.call.all_tensors:
             orders |= {name + LAYOUT: LAYOUT_ORDER[:-1], name + DATA: SIMPLE_FILLS}
         for name, order in orders.items():
             if name in (now := features(self.call)):
-                self._first(name, itertools.takewhile(lambda value, current=now[name]: value != current, order))
+                self._first(name, order[: order.index(now[name])] if now[name] in order else order)
 
     def _reduce_sizes(self) -> None:
         for cap in (1, 2, 3, 4):
@@ -121,14 +125,14 @@ class Shrinker:
             if (size := extents(self.call).get(name)) == 0:
                 self._take({name: 1})
             elif size is not None:
-                self._lower(size, lambda value, name=name: self._take({name: value}))
+                self._lower(size, partial(self._take_one, name))
         self._lower_together()
 
     @staticmethod
     def _lower(current: int, take: Callable[[int], bool], floor: int = 1) -> None:
         """The first rung that still fails, then bisection down to the rung below it."""
         passing = floor - 1
-        for rung in itertools.takewhile(lambda rung: rung < current, (*range(floor, 1), *LADDER)):
+        for rung in [rung for rung in (*range(floor, 1), *LADDER) if rung < current]:
             if take(rung):
                 current = rung
                 break

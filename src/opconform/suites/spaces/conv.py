@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+from collections.abc import Sequence
 
 from opconform.cases.model import Arguments
 from opconform.suites.space import BATCHES, CHANNELS, Pick, Space, along, window_input
@@ -10,7 +11,7 @@ from opconform.suites.space import BATCHES, CHANNELS, Pick, Space, along, window
 
 class ConvSpace(Space):
     tensors = ("input", "weight", "bias")
-    rare_dtypes = ("i64",)
+    rare_dtypes: Sequence[str] = ("i64",)
 
     def __init__(self, op: str, rank: int) -> None:
         super().__init__(op, rank)
@@ -31,8 +32,8 @@ class ConvSpace(Space):
         if self.is_alias:
             self.extents["batch"], self.rare_dtypes = BATCHES[:-1], ()
         # A transposed kernel's cost can grow with the square of its width.
-        self.sized_options = ("groups",) if self.transposed else ("groups", "kernel width")
-        self.slow_sizes = ("groups", "batch") if self.transposed else ("groups",)
+        self.sized_options = ("groups", "depthwise groups", *["kernel width"] * (not self.transposed))
+        self.slow_sizes = ("groups", "depthwise groups", *["batch"] * self.transposed)
         self.presets = (
             {"kernel": 3, "padding": 1},
             {"kernel": 1},
@@ -80,6 +81,8 @@ class ConvSpace(Space):
     def _channels(pick: Pick) -> tuple[int, int, int]:
         """The groups, and the input and output channels of each."""
         groups, inputs, outputs = pick["groups"], pick["channels"], pick["out channels"]
+        if "depthwise groups" in pick:
+            return pick["depthwise groups"], 1, 1
         if groups in ("depthwise", "multiplier"):
             return max(inputs, outputs, 2), 1, 1 if groups == "depthwise" else 2
         return (groups, inputs, outputs) if max(inputs, outputs) < 4096 else (1, inputs, outputs)

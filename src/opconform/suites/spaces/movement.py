@@ -85,12 +85,11 @@ class ConstantPadSpace(PadSpace):
         value, dtype = pick["value"], DTYPES[pick["dtype"]]
         if dtype.is_float:
             extreme = -6e4 if pick["dtype"] == "f16" else -1e30
-            return {"extreme": extreme, "infinite": (-math.inf, math.inf)[pick["salt"] % 3 == 0], "nan": math.nan}.get(
-                value, value
-            )
+            named = {"extreme": extreme, "infinite": (-math.inf, math.inf)[pick["salt"] % 3 == 0], "nan": math.nan}
+            return named[value] if isinstance(value, str) else value
         # F.pad takes its value through a double, which holds whole numbers up to 2^53.
         highest = min(dtype.highest, 2**53 - 1) if self.op == "pad" else dtype.highest
-        whole = {0: 0, 1.47: 7, -3: -3 if dtype.lowest else 200, "extreme": highest, "nan": highest // 3 | 1}
+        whole = {0: 0, 1.47: 7, -3: -3 if dtype.lowest else 200, "extreme": highest, "nan": int(highest) // 3 | 1}
         return whole.get(value, max(dtype.lowest, -(2**53)))
 
 

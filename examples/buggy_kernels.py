@@ -1,4 +1,4 @@
-"""A kernels file with one deliberate bug. Try: opconform run --backend examples/kernels.py --op conv2d
+"""A kernels file with one deliberate bug. Try: opconform run --backend examples/buggy_kernels.py --op conv2d
 
 Functions are named after operators and have torch.nn.functional's signatures. Any other operator is unsupported.
 """

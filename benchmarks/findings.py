@@ -1,0 +1,89 @@
+"""How well failures are turned into findings, over the library of simulated faults.
+
+Each fault becomes a kernels file, and runs `standard` for its operators. A fault counts as a success if it gives
+exactly one finding, whose tensors hold at most 64 elements (or no more than its witness's, where the trigger needs
+more), and whose script exits with 1, and with 0 once the file holds the fixed kernel.
+
+    python benchmarks/findings.py WORK_DIR [NAME_GLOB ...]
+
+Runs are kept in WORK_DIR, so that a second call repeats only the shrinking.
+"""
+
+import math
+import sys
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from opconform.engine.child import run_errand, shut_down, warm_up
+from opconform.engine.messages import Errand, Task
+from opconform.engine.pool import Pool
+from opconform.engine.settings import Settings
+from opconform.faults.library import faults
+from opconform.language import parse_case
+from opconform.results.folder import ResultsFolder
+from opconform.results.run_info import RunInfo
+from opconform.suites.targets import Selection, load_target
+from opconform.triage.findings import Triage
+
+SETTINGS = Settings()
+KERNELS = "from opconform.faults.library import correct_kernel, get_variant\nfault = get_variant({name!r})\n"
+FAULTY = KERNELS + "globals().update(fault.kernels())\n"
+FIXED = KERNELS + "globals().update({{op: correct_kernel(op) for op in fault.ops}})\n"
+
+
+def largest_tensor(line):
+    calls = parse_case(line).calls
+    return max(
+        size
+        for call in calls
+        for size in (math.prod(call.output_shape or ()), *(t.numel for t in call.tensors.values()))
+    )
+
+
+def judge(fault, tasks, work):
+    kernels, folder = work / f"{fault.name}.py", ResultsFolder(work / fault.name)
+    kernels.write_text(FAULTY.format(name=fault.name))
+    # A kernels file sees no NPU formats. Those faults run as sim:NAME, and their scripts cannot be tried fixed.
+    by_file = fault.kind != "npu-format"
+    with Pool([str(kernels) if by_file else f"sim:{fault.name}"], SETTINGS, jobs=1) as pool, folder.locked():
+        if not (folder.has_run() and folder.info().complete):
+            pool.start()
+            folder.start(RunInfo(pool.backends[0]))
+            folder.write_results(pool.run(task for op in fault.ops for task in tasks[op]))
+            folder.write_info(RunInfo(pool.backends[0], complete=True))
+        folder.clear_derived()
+        findings = Triage(folder, pool, SETTINGS, 60).run(lambda done, total: None)
+        folder.write_findings(findings)
+    if len(findings) != 1:
+        return f"{len(findings)} findings"
+    [finding] = findings
+    if largest_tensor(finding.case) > max(64, largest_tensor(fault.witness)):
+        return f"too large: {finding.case}"
+    if finding.repro is None:  # one is offered only after it has exited with 1
+        return "no script"
+    kernels.write_text(FIXED.format(name=fault.name))
+    script = (folder.path / finding.repro).read_text()
+    outcome = (
+        run_errand(None, SETTINGS, Errand("opconform.triage.repro:try_script", (script,))) if by_file else "passed"
+    )
+    return "ok" if outcome == "passed" else f"the script {outcome} on the fixed kernel"
+
+
+def main(work, *globs):
+    warm_up(backward=True)
+    Path(work).mkdir(parents=True, exist_ok=True)
+    chosen = [fault for fault in faults() if not globs or any(fnmatchcase(fault.name, glob) for glob in globs)]
+    tasks = {op: [] for fault in chosen for op in fault.ops}
+    for case, _ in load_target("standard", Selection(frozenset(tasks))):
+        tasks.get(case.last.op, []).append(Task.of(case))
+    successes = 0
+    for fault in chosen:
+        verdict = judge(fault, tasks, Path(work).resolve())
+        successes += verdict == "ok"
+        print(f"{fault.name:<56}{verdict}", flush=True)
+    print(f"{successes} of {len(chosen)} simulated faults gave one small finding with a working script")
+    shut_down()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

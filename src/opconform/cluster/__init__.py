@@ -1,0 +1,1 @@
+"""Running on many machines, through Dask distributed. Each Dask worker owns isolated children."""

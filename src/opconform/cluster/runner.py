@@ -1,0 +1,279 @@
+"""The client's side: deals batches to the cluster's workers, and deals a lost worker's again."""
+
+from __future__ import annotations
+
+import logging
+import re
+import secrets
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import CancelledError
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from opconform import __version__
+from opconform.backends.names import kernels_path, split_backends
+from opconform.backends.sources import local_sources
+from opconform.cluster import remote
+from opconform.engine.child import Lost
+from opconform.engine.messages import Ready, Task
+from opconform.engine.pool import BATCH_WORK
+from opconform.engine.settings import Settings
+from opconform.errors import BackendUnavailable, UsageError, describe_error
+from opconform.results.model import Result, Status
+
+CONNECT_SECONDS = 10
+#: How long to wait for a fitting worker: at the start, and after the last one was lost.
+WORKER_SECONDS = 30
+POLL_SECONDS, CENSUS_SECONDS = 0.01, 1.0
+#: A Dask task costs milliseconds, so its batches are larger than a local worker's.
+CLUSTER_BATCH_WORK = 3 * BATCH_WORK
+#: A single case that has been on this many lost workers is taken to bring its machine down.
+LOSSES = 3
+#: A worker has these devices only if its resources say so.
+ACCELERATORS = ("npu", "cuda", "xpu", "mps")
+
+
+class Slot(NamedTuple):
+    """A place for one batch at a time."""
+
+    address: str
+    host: str
+    backend: str
+    number: int
+
+
+class Batch(NamedTuple):
+    tasks: list[Task]
+    losses: int = 0
+
+
+class WorkerGone(BackendUnavailable):
+    pass
+
+
+def slots_for(backend: str, workers: dict[str, Any]) -> list[Slot]:
+    """A resource such as `npu:0` is a device, and its amount the number of processes to run on it.
+
+    Where no worker declares the backend and it needs no device, each thread of each worker is a slot.
+    """
+    names = split_backends(backend)
+    kinds = {name.removesuffix(":all") for name in names if not re.search(r":\d+$", name)}
+    slots = [
+        Slot(address, worker["host"], resource.lower(), number)
+        for address, worker in sorted(workers.items())
+        for resource, amount in sorted(worker.get("resources", {}).items())
+        if resource.lower() in names or re.sub(r":\d+$", "", resource.lower()) in kinds
+        for number in range(max(int(amount), 1))
+    ]
+    if slots or names[0].partition(":")[0] in ACCELERATORS:
+        return slots
+    return [
+        Slot(address, worker["host"], names[number % len(names)], number)
+        for address, worker in sorted(workers.items())
+        for number in range(worker["nthreads"])
+    ]
+
+
+class ClusterRunner:
+    def __init__(self, address: str, backend: str, settings: Settings, warn: Callable[[str], None]) -> None:
+        try:
+            import distributed
+        except ImportError:
+            raise UsageError('--scheduler needs Dask; install opconform\'s extra: pip install ".[dask]"') from None
+        self.settings, self._backend, self._warn = settings, backend, warn
+        named = {name: path for name in (backend, *settings.operator_files) if (path := kernels_path(name))}
+        self._folders = [str(path.resolve().parent) for path in named.values()]
+        self._job = remote.Job(
+            secrets.token_hex(8), __version__, {name: local_sources(path) for name, path in named.items()}
+        )
+        logging.getLogger("distributed").setLevel(logging.CRITICAL)  # its errors reach the user through ours
+        try:
+            self._client: Any = distributed.Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
+        except (OSError, ValueError) as error:
+            raise UsageError(f"cannot reach the Dask scheduler at {address}: {error}") from None
+        self._slots: list[Slot] = []
+        self._counted = 0.0
+        self.backends: list[str] = []
+        self.jobs = 1
+
+    def _workers(self) -> dict[str, Any]:
+        try:
+            return self._client.sync(self._client.scheduler.identity, callback_timeout=WORKER_SECONDS)["workers"]
+        except Exception as error:
+            raise UsageError(
+                f"lost the Dask scheduler ({describe_error(error, 200)}); --resume goes on from here"
+            ) from None
+
+    def _census(self, *, wait: bool = False) -> list[Slot]:
+        """The slots there are now. With `wait`, at least one."""
+        end = time.monotonic() + WORKER_SECONDS
+        while time.monotonic() - self._counted > CENSUS_SECONDS or (wait and not self._slots):
+            workers = self._workers()
+            self._slots, self._counted = slots_for(self._backend, workers), time.monotonic()
+            if wait and not self._slots:
+                if time.monotonic() > end or (workers and not self.backends):
+                    kind = self._backend.partition(":")[0]
+                    advice = f'; start each with --resources "{kind}:0=1"' * (kind in ACCELERATORS)
+                    raise BackendUnavailable(f"the cluster has no worker for backend {self._backend}{advice}")
+                time.sleep(CENSUS_SECONDS / 4)
+        return self._slots
+
+    def _submit(self, slot: Slot, function: Callable[..., Any], *args: Any) -> Any:
+        return self._client.submit(_apply, _Parcel(function, args), workers=[slot.address], pure=False)
+
+    def _outcome(self, slot: Slot, future: Any) -> Any:
+        """`future` itself while it runs. Raises `WorkerGone`."""
+        if not future.done():
+            if slot in self._census():
+                return future
+            future.cancel()
+            raise WorkerGone(f"lost the Dask worker {slot.address}")
+        try:
+            return future.result(timeout=CONNECT_SECONDS)
+        except UsageError as error:
+            raise BackendUnavailable(f"on {slot.address}: {error}") from None
+        except (Exception, CancelledError) as error:
+            self._counted = 0
+            if slot not in self._census() or type(error).__name__ in ("KilledWorker", "TimeoutError"):
+                future.cancel()
+                raise WorkerGone(f"lost the Dask worker {slot.address}") from None
+            raise UsageError(
+                f"the Dask worker {slot.address} failed: {describe_error(error)}; it needs opconform {__version__}"
+            ) from None
+
+    def _wait(self, slot: Slot, future: Any) -> Any:
+        while (outcome := self._outcome(slot, future)) is future:
+            time.sleep(POLL_SECONDS / 4)
+        return outcome
+
+    def call(self, slot: Slot, function: Callable[..., Any], *args: Any) -> Any:
+        return self._wait(slot, self._submit(slot, function, *args))
+
+    def _batch(self, slot: Slot, tasks: list[Task]) -> Any:
+        return self._submit(
+            slot, remote.run_batch, self._job, f"{slot.backend} {slot.number}", slot.backend, self.settings, tasks
+        )
+
+    def start(self) -> list[Ready]:
+        if self._backend == "auto":
+            workers = self._workers()
+            declared = next((kind for kind in ACCELERATORS if slots_for(kind, workers)), None)
+            self._backend = declared or self.call(self._census(wait=True)[0], remote.resolve, self._job, "auto")[0][0]
+            self._counted = 0
+        devices: list[Ready] = []
+        while not devices:
+            for slot, future in [(slot, self._batch(slot, [])) for slot in self._census(wait=True)]:
+                with suppress(WorkerGone):
+                    devices.append(self._wait(slot, future)[0])
+        self.backends, self.jobs = (
+            sorted({slot.backend for slot in self._slots}) or [self._backend],
+            max(len(self._slots), 1),
+        )
+        if any(device.versions != devices[0].versions for device in devices):
+            self._warn("the cluster's workers have different library versions; run.json records the first one's")
+        return devices
+
+    def run(self, tasks: Iterable[Task]) -> Iterator[Result]:
+        source = _batches(tasks)
+        waiting: deque[Batch] = deque()
+        flying: dict[Slot, tuple[Batch, Any]] = {}
+        while True:
+            waiting.extend([batch] if not waiting and (batch := next(source, None)) else [])
+            if not waiting and not flying:
+                return
+            for slot in self._census(wait=not flying):
+                # Two large cases on one machine could exhaust its memory together.
+                large_here = any(other.host == slot.host and each.tasks[0].large for other, (each, _) in flying.items())
+                if waiting and slot not in flying and not (large_here and waiting[0].tasks[0].large):
+                    batch = waiting.popleft()
+                    flying[slot] = batch, self._batch(slot, batch.tasks)
+                    waiting.extend([batch] if not waiting and (batch := next(source, None)) else [])
+            time.sleep(POLL_SECONDS)
+            for slot, (batch, future) in list(flying.items()):
+                try:
+                    outcome = self._outcome(slot, future)
+                except WorkerGone as gone:
+                    self._warn(f"{gone}; its cases go to the others")
+                    del flying[slot]
+                    yield from _requeue(batch, waiting)
+                    continue
+                if outcome is not future:
+                    del flying[slot]
+                    yield from outcome[1]
+
+    def release(self) -> None:
+        self._leave("pool")
+
+    def _leave(self, name: str | None) -> None:
+        with suppress(Exception):  # a worker that cannot be told cleans up by itself, later
+            self._client.run(remote.leave, self._job.token, name, on_error="ignore", callback_timeout=CONNECT_SECONDS)
+
+    def close(self) -> None:
+        self._leave(None)
+        with suppress(Exception):
+            self._client.close(timeout=CONNECT_SECONDS)
+
+    def open_worker(self, job: int, settings: Settings, *, bare: bool = False) -> _RemoteWorker:
+        slots = self._census(wait=True)
+        return _RemoteWorker(self, slots[job % len(slots)], self._job, settings, bare)
+
+    def localise(self, text: str) -> str:
+        def local(found: re.Match[str]) -> str:
+            return repr(self._folders[int(found[1])] + found[2])
+
+        return re.sub(rf"'[^'\n]*/{self._job.token}-(\d+)([^'\n]*)'", local, text)
+
+
+class _Parcel:
+    """Hides a call from Dask, which would take its tuples and lists for a task graph."""
+
+    def __init__(self, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
+        self.function, self.args = function, args
+
+
+def _apply(parcel: _Parcel) -> Any:
+    return parcel.function(*parcel.args)
+
+
+class _RemoteWorker:
+    def __init__(self, runner: ClusterRunner, slot: Slot, job: remote.Job, settings: Settings, bare: bool) -> None:
+        self._runner, self._slot, self._job, self._settings = runner, slot, job, settings
+        self._backend, self._name = None if bare else slot.backend, f"probe {secrets.token_hex(4)}"
+
+    def ask(self, message: Any, scale: float = 1.0) -> Any:
+        request = (self._job, self._name, self._backend, self._settings, message, scale)
+        answer = self._runner.call(self._slot, remote.ask, *request)
+        if isinstance(answer, Lost):
+            raise answer
+        return answer
+
+    def close(self) -> None:
+        with suppress(UsageError):
+            self._runner.call(self._slot, remote.leave, self._job.token, self._name)
+
+
+def _batches(tasks: Iterable[Task]) -> Iterator[Batch]:
+    """They start small, so that a short run still reaches every worker."""
+    batch: list[Task] = []
+    work, limit = 0, CLUSTER_BATCH_WORK / 64
+    for task in tasks:
+        if batch and (task.large or batch[0].large or work + task.work > limit):
+            yield Batch(batch)
+            batch, work, limit = [], 0, min(limit * 1.2, CLUSTER_BATCH_WORK)
+        batch.append(task)
+        work += task.work
+    if batch:
+        yield Batch(batch)
+
+
+def _requeue(batch: Batch, waiting: deque[Batch]) -> Iterator[Result]:
+    """A batch that is lost twice goes on case by case, so that one case cannot take the rest with it."""
+    if len(batch.tasks) > 1 and batch.losses:
+        waiting.extend(Batch([task], 1) for task in batch.tasks)
+    elif batch.losses + 1 < LOSSES:
+        waiting.appendleft(Batch(batch.tasks, batch.losses + 1))
+    else:
+        task = batch.tasks[0]
+        yield Result.of(task.case(), Status.CRASH, f"{LOSSES} Dask workers were lost while it ran", origin=task.origin)

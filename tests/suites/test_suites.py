@@ -1,0 +1,103 @@
+import itertools
+import os
+import random
+from collections import defaultdict
+
+import pytest
+from cli_tools import opconform, results
+
+from opconform.cases.vocabulary import DTYPES, LAYOUTS, NPU_FORMATS
+from opconform.specs import SPECS
+from opconform.specs.features import extents
+from opconform.suites.covering import cover
+from opconform.suites.targets import Selection, load_target
+
+
+def cases(suite, *ops):
+    return [case for case, _ in load_target(suite, Selection.parse(ops, None))]
+
+
+@pytest.fixture(scope="module")
+def standard():
+    return [call for case in cases("standard") for call in case.calls]
+
+
+@pytest.mark.parametrize("strength", [1, 2, 3])
+def test_covering_array_has_every_combination_in_few_rows(strength):
+    axes = {name: range(count) for name, count in zip("abcdefg", (2, 5, 3, 4, 2, 3, 3))}
+    rows = list(cover(axes, strength, random.Random(0)))
+    for names in itertools.combinations(axes, strength):
+        assert {tuple(row[name] for name in names) for row in rows} == set(itertools.product(*map(axes.get, names)))
+    assert len(rows) <= 2 * (5, 20, 60)[strength - 1]
+
+
+def test_standard_has_every_operator_dtype_and_layout_on_every_tensor(standard):
+    layouts = defaultdict(set)
+    for call in standard:
+        for name, tensor in call.all_tensors.items():
+            layouts[call.op, name].add(tensor.layout)
+    assert {op for op, _ in layouts} == {
+        name for name, spec in SPECS.items() if type(spec).__module__.startswith("opconform.specs")
+    }
+    assert {call.input.dtype for call in standard} == set(DTYPES)
+    assert set().union(*layouts.values()) >= {*LAYOUTS, *NPU_FORMATS}
+    for (op, name), found in layouts.items():
+        rank_allows = (
+            {each for each, rank in LAYOUTS.items() if rank <= 1}
+            if name == "bias" or (op, name) == ("group_norm", "weight")
+            else set(LAYOUTS)
+        )
+        assert found >= rank_allows, (op, name)
+
+
+@pytest.mark.parametrize(
+    ("op", "axis"),
+    [
+        ("conv2d", "input channels"),
+        ("conv3d", "output channels"),
+        ("avg_pool3d", "batch"),
+        ("pad", "channels"),
+        ("group_norm", "width"),
+        ("grid_sample", "output height"),
+    ],
+)
+def test_standard_straddles_each_limit(standard, op, axis):
+    sizes = {extents(call).get(axis) for call in standard if call.op == op}
+    assert sizes >= {2**power + step for power in (*range(3, 12), 15, 16) for step in (-1, 0, 1)}
+
+
+def test_filter_changes_no_case_and_full_contains_standard():
+    some = cases("standard", "avg_pool1d")
+    assert some == [case for case in cases("standard", "avg_*") if case.last.op == "avg_pool1d"]
+    assert set(some) < set(cases("full", "avg_pool1d"))
+
+
+def test_suite_is_the_same_in_every_process(tmp_path):
+    lists = [
+        opconform(tmp_path, "list", "--op", "group_norm", env={**os.environ, "PYTHONHASHSEED": n}).stdout for n in "12"
+    ]
+    assert lists[0] == lists[1] != ""
+
+
+def test_huge_passes_two_to_the_31_in_each_family():
+    import math
+
+    calls = [case.last for case in cases("huge")]
+    assert all(max(call.input.numel, math.prod(call.output_shape)) > 2**31 for call in calls)
+    assert {SPECS[call.op].family for call in calls} == {"conv", "pool", "pad", "norm", "vision"}
+
+
+def test_torch_npu_suite_has_the_thirty_large_group_norms():
+    large = [case.last.input for case in cases("torch-npu", "group_norm") if case.last.args["num_groups"] == 32]
+    assert (len(large), round(sum(tensor.numel for tensor in large) / 1e9, 2)) == (30, 1.12)
+
+
+def test_fuzz_draws_the_same_valid_cases_for_a_seed(tmp_path):
+    for out in "ab":
+        done = opconform(
+            tmp_path, "fuzz", "--backend", "sim:pad-gather", "--time", "2s", "--seed", 5, "--jobs", 1, "--out", out
+        )
+        assert done.returncode == 0, done.stdout
+    first, second = ([each["case"] for each in results(tmp_path, out)] for out in "ab")
+    count = min(len(first), len(second))
+    assert first[:count] == second[:count] != []
