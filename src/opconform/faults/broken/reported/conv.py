@@ -61,9 +61,9 @@ def conv2d_strided_dx_first_phase_only(call: Invocation) -> Any:
 
     def first_phase(right: Tensor, _: Tensor) -> Tensor:
         pads = (0, 0) if isinstance(call.padding, str) else spelled_out(call, "padding", 2)
-        phase = (..., *(slice(-pad % stride, None, stride) for pad, stride in zip(pads, strides)))
+        rows, columns = (slice(-pad % stride, None, stride) for pad, stride in zip(pads, strides))
         kept = torch.zeros_like(right)
-        kept[phase] = right[phase]
+        kept[..., rows, columns] = right[..., rows, columns]
         return kept
 
     phased = any(stride > dilation for stride, dilation in zip(strides, spelled_out(call, "dilation", 2)))
