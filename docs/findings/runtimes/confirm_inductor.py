@@ -1,6 +1,7 @@
 """Confirms the Inductor findings of docs/runtimes.md with torch alone. Exits with 1 while any is there.
 
-Errors are against float64, in units of the worst error that rounding the float64 result once would make.
+Errors are against float64, in units of the worst error that rounding the float64 result once would make
+(at least a millionth of the largest value). Arguments, if any, name the findings to run.
 """
 
 import sys
@@ -10,6 +11,11 @@ import torch.nn.functional as F
 
 FINDINGS = {
     # name: dtype, the tensors' shapes, the call, and whether to judge the first tensor's gradient
+    "ceil-gradient": (torch.float32, [(1, 1, 6, 2)], lambda x: F.avg_pool2d(x, (3, 2), None, 1, ceil_mode=True), True),
+    "affine-one-pixel": (torch.float32, [(2, 2, 3)], lambda x: F.affine_grid(x, (2, 4, 6, 1), True), True),
+    "channels-last-gradient": (torch.float32, [(3, 5, 6, 2, 1)], lambda x: F.adaptive_max_pool3d(x, (3, 1, 1)), True),
+    "half-pad": (torch.bfloat16, [(8, 1, 5)], lambda x: F.pad(x, (3, 3, 3, 3), mode="replicate"), True),
+    "half-affine": (torch.bfloat16, [(3, 3, 4)], lambda x: F.affine_grid(x, (3, 5, 7, 6, 5), True), True),
     "half-conv": (torch.bfloat16, [(3, 4, 21), (2, 4, 6)], lambda x, w: F.conv1d(x, w, dilation=3), True),
     "half-grid": (
         torch.float16,
@@ -27,21 +33,30 @@ def result(function, tensors, backward):
     output = function(first, *tensors[1:])
     if not backward:
         return output.double()
-    incoming = torch.rand(output.shape, generator=torch.Generator().manual_seed(1)).bfloat16()
+    incoming = torch.randn(output.shape, generator=torch.Generator().manual_seed(1)).bfloat16()
     return torch.autograd.grad(output, first, incoming.to(output.dtype))[0].double()
 
 
+def error(function, tensors, backward, exact):
+    try:
+        got = result(function, tensors, backward)
+    except Exception as raised:
+        print(f"    raises {type(raised).__name__}: {str(raised).strip().splitlines()[0]}")
+        return float("inf")
+    allowed = (exact.to(tensors[0].dtype) - exact).abs().max().clamp(min=1e-6 * exact.abs().max())
+    return float((got - exact).abs().max() / allowed)
+
+
 confirmed = False
-for name, (dtype, shapes, function, backward) in FINDINGS.items():
+for name in sys.argv[1:] or FINDINGS:
+    dtype, shapes, function, backward = FINDINGS[name]
     torch.manual_seed(0)
     tensors = [(2 * torch.rand(shape) - 1).to(dtype) for shape in shapes]
     exact = result(function, [each.double() for each in tensors], backward)
-    rounding = (exact.to(dtype) - exact).abs().max()
-    compiled, eager = (
-        (result(each, tensors, backward) - exact).abs().max() / rounding
-        for each in (torch.compile(function, fullgraph=True, dynamic=False), function)
-    )
-    found = bool(compiled > 1.05)
-    confirmed |= found
-    print(f"{name}: {'CONFIRMED' if found else 'rounds once'}; error {compiled:.1f} compiled, {eager:.1f} eager")
+    if name.startswith("channels-last"):
+        tensors = [each.contiguous(memory_format=torch.channels_last_3d) for each in tensors]
+    kernels = (torch.compile(function, fullgraph=True, dynamic=False), function)
+    compiled, eager = (error(kernel, tensors, backward, exact) for kernel in kernels)
+    confirmed |= compiled > 1.05
+    print(f"{name}: {'CONFIRMED' if compiled > 1.05 else 'right'}; error {compiled:.3g} compiled, {eager:.3g} eager")
 sys.exit(int(confirmed))

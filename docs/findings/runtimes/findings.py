@@ -63,7 +63,7 @@ FINDINGS = [
         ints("pads", 0, 0, 1, 0, 0, 1) + 'y = Pad <mode = "wrap"> (x, pads)',
     ),
     Finding(
-        "nearest-rounding", ORT, [array((1, 1, 49), *range(49))],
+        "nearest-rounding", BOTH, [array((1, 1, 49), *range(49))],
         lambda x: F.interpolate(x, 7),
         resize((1, 1, 7), 'coordinate_transformation_mode = "asymmetric", nearest_mode = "floor"'),
     ),
@@ -83,7 +83,7 @@ FINDINGS = [
         'y = GridSample <padding_mode = "border"> (x, w)',
     ),
     Finding(
-        "reflection-tie", ORT, [array((1, 1, 1, 4), 1, 2, 3, 4), array((1, 1, 1, 2), 1.5, 0)],
+        "reflection-tie", BOTH, [array((1, 1, 1, 4), 1, 2, 3, 4), array((1, 1, 1, 2), 1.5, 0)],
         lambda x, w: F.grid_sample(x, w, "nearest", "reflection", align_corners=False),
         'y = GridSample <mode = "nearest", padding_mode = "reflection"> (x, w)',
     ),
@@ -106,6 +106,11 @@ FINDINGS = [
         "pool-empty", OV, [array((0, 1, 2), 0)],
         lambda x: F.avg_pool1d(x, 2),
         "y = AveragePool <kernel_shape = [2]> (x)",
+    ),
+    Finding(
+        "pad-empty", OV, [array((0, 1, 2), 0)],
+        lambda x: F.pad(x, (1, 1), mode="reflect"),
+        ints("pads", 0, 0, 1, 0, 0, 1) + 'y = Pad <mode = "reflect"> (x, pads)',
     ),
     Finding(
         "ceil-divisor", OV, [array((1, 1, 4), 6)],
