@@ -4,10 +4,8 @@ It needs `pip install transformers`, and downloads microsoft/resnet-50 (100 MB) 
 """
 
 import os
-import sys
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-sys.path.pop(0)  # this folder, whose kernels.py transformers would take for its optional package of that name
 
 import torch
 from transformers import ResNetForImageClassification

@@ -178,7 +178,7 @@ def test_one_pass_variance_fails():
     "line",
     [
         "interpolate(f32[1,2,5,6], scale_factor=1.05, mode='bilinear')",
-        "pad(f32[1,1,4], (3,-2), mode='circular')",
+        "pad(f32[2,2,4], (3,-2), mode='circular')",
         "conv1d(f32[1,1,4], f32[1,1,2].values(inf,1))",
         "grad(grid_sample(f32[1,1,3,3], f32[1,2,2,2].values(nan,0.5,0), padding_mode='border'))",
         "grad(max_pool2d(f32[1,1,1,7], 2, padding=1, dilation=2))",

@@ -37,6 +37,8 @@ def _strides(shape: Shape, layout: str) -> list[int]:
         return _dense((shape[0], channels, *shape[2:]), [1, *row_major[:-2], 0])
     if layout == "transposed":
         return _dense(shape, [rank - 2, rank - 1, *row_major[2:]])
+    if layout == "cropped":
+        return _dense([*shape[:-2], *(size + 2 for size in shape[-2:])], row_major)
     if layout == "broadcast":
         return [0] * rank
     strides = _dense(shape, row_major)
@@ -52,7 +54,7 @@ def geometry(shape: Shape, layout: str, strides: Shape | None = None) -> Geometr
     """NPU formats count as contiguous: the device rearranges them itself."""
     if strides is None:
         strides = tuple(_strides(shape, layout))
-    offset = OFFSET if layout == "offset" else 0
+    offset = {"offset": OFFSET, "cropped": sum(strides[-2:])}.get(layout, 0)
     extent = 0 if 0 in shape else 1 + sum((size - 1) * step for size, step in zip(shape, strides))
     return Geometry(strides, offset, offset + extent)
 

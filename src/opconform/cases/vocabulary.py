@@ -60,6 +60,7 @@ LAYOUTS = {
     "transposed": 2,
     "strided": 1,
     "offset": 0,
+    "cropped": 1,
     "expanded": 1,
     "broadcast": 0,
 }

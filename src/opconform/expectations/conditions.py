@@ -29,8 +29,10 @@ class Condition:
     not_multiple_of: int | None = None
 
     def holds(self, value: Any) -> bool:
-        text = spelled(value)
-        if text in map(spelled, self.none_of) or (self.any_of is not None and text not in map(spelled, self.any_of)):
+        texts = {spelled(value), value.kind} if isinstance(value, Fill) else {spelled(value)}
+        if not texts.isdisjoint(map(spelled, self.none_of)):
+            return False
+        if self.any_of is not None and texts.isdisjoint(map(spelled, self.any_of)):
             return False
         if (self.min, self.max, self.multiple_of, self.not_multiple_of) == (None,) * 4:
             return True

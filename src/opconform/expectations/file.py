@@ -24,7 +24,7 @@ class Expectations:
         document = read_toml(path)
         version, entries = document.pop("version", FORMAT_VERSION), document.pop("expect", [])
         if type(version) is not int or version > FORMAT_VERSION:
-            raise UsageError(f"{path} has format version {version!r}, and this opconform reads up to {FORMAT_VERSION}")
+            raise UsageError(f"{path} has format version {version!r}; this opconform reads version = {FORMAT_VERSION}")
         if document or not isinstance(entries, list):
             found = f"unknown key {next(iter(document))!r}" if document else "[expect] needs double brackets"
             raise UsageError(f"{path}: {found}; the file holds `version` and [[expect]] entries")

@@ -10,12 +10,12 @@ from opconform.cases.vocabulary import LAYOUTS, NPU_FORMATS
 from opconform.errors import UsageError, suggest
 from opconform.expectations.conditions import Condition
 from opconform.language import parse_line
-from opconform.results.model import FAILURES, Result
+from opconform.results.model import FAILURES, Result, Symptom
 from opconform.specs import SPECS, select_operators
 from opconform.specs.features import BACKWARD, DATA, DTYPE, LAYOUT, RANK, features
 from opconform.suites.targets import select_dtypes
 
-KEYS = ("case", "op", "dtype", "layout", "backward", "tensor", "where", "status", "reason")
+KEYS = ("case", "op", "dtype", "layout", "backward", "tensor", "symptom", "where", "status", "reason")
 _LAYOUTS = (*LAYOUTS, *NPU_FORMATS, "strides")
 _SPATIAL = ("depth", "height", "width")
 _EXTENTS = (
@@ -35,6 +35,7 @@ class Pattern:
     dtypes: frozenset[str] | None
     layouts: frozenset[str] | None
     tensors: frozenset[str] | None
+    symptoms: frozenset[str] | None
     where: dict[str, Condition]
 
     def matches(self, result: Result, case: Case) -> bool:
@@ -42,6 +43,8 @@ class Pattern:
         if result.status not in self.statuses or (self.cases is not None and case.id not in self.cases):
             return False
         if self.tensors is not None and result.tensor not in self.tensors:
+            return False
+        if self.symptoms is not None and result.symptom not in self.symptoms:
             return False
         position = (result.call or 1) - 1
         for call in case.calls[position : position + 1] if result.symptom or result.call else case.calls:
@@ -80,6 +83,7 @@ class Pattern:
             frozenset(select_dtypes(dtypes)) if dtypes else None,
             _names(entry, "layout", _LAYOUTS),
             _names(entry, "tensor", ["output", "indices", GRADIENT, *_parameters(operators)]),
+            _names(entry, "symptom", list(map(str, Symptom))),
             where,
         )
 

@@ -23,6 +23,7 @@ _LOOKALIKES = str.maketrans(
     | dict.fromkeys("\ufeff\u200b\u200c\u200d\u200e\u200f\u2060\x1a", "")
 )
 STRING = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")  # copied from a terminal's log
 _PIECES = re.compile(rf"({STRING})|(#.*)|([^'\"#]+|['\"])")
 _BRACKETS = re.compile(rf"{STRING}|([(\[{{}}\])])")
 
@@ -55,9 +56,9 @@ def _decode_line(line: bytes) -> str:
 
 def _code(line: str) -> str:
     """The line without its comment, in ASCII wherever a character has an ASCII twin."""
-    if line.isascii() and "#" not in line and "\x1a" not in line:
+    if line.isascii() and line.isprintable() and "#" not in line:
         return line.strip()
-    pieces = _PIECES.findall(line.translate(_LOOKALIKES))
+    pieces = _PIECES.findall(_COLOUR.sub("", line).translate(_LOOKALIKES))
     return "".join(string or unicodedata.normalize("NFKC", other) for string, _, other in pieces).strip()
 
 

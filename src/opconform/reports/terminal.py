@@ -55,8 +55,10 @@ def print_report(console: Console, info: RunInfo, summary: Summary, findings: Se
         _print_finding(console, info, finding, folder)
     for result in summary.examples[Status.INVALID]:
         console.print(printable(f"\n{result.origin}: {result.case}\n  invalid: {result.reason}"), style="red")
-    for pattern in info.stale_expectations:
+    for pattern in info.stale_expectations[:FEW]:
         console.print(printable(f"Stale expectation, no longer matches a failure: {pattern}"), style="yellow")
+    if more := len(info.stale_expectations[FEW:]):
+        console.print(f"... and {more} more, in run.json", style="yellow")
     code, verdict = summary.verdict(info)
     counts = ", ".join(f"{count:,} {status}" for status, count in summary.count_table().items())
     console.print(

@@ -35,7 +35,8 @@ class Designer:
     def axes(self) -> Axes:
         """Every declared axis."""
         space = self.space
-        layouts = {f"{name} layout": TENSOR_LAYOUTS for name in (*space.tensors, GRADIENT)}
+        named = [layout for layout in TENSOR_LAYOUTS if layout != "padded"]  # `cropped` has such gaps too
+        layouts = {f"{name} layout": named for name in (*space.tensors, GRADIENT)}
         return {
             "dtype": space.dtypes,
             "data": space.data,

@@ -21,7 +21,7 @@ CHANNELS = (3, 1, 2, 4, 5)
 SIZES = (6, 1, 2, 5, 7)
 SPATIAL_NAMES = ("depth", "height", "width")
 
-#: Beside the language's layouts: dense in another order, with gaps after rows and planes, and each NPU format in turn.
+#: Beside the language's layouts: dense in another order, with a gap along one axis, and each NPU format in turn.
 TENSOR_LAYOUTS = (*LAYOUTS, "permuted", "padded", "npu")
 #: Layouts for all of a call's tensors at once, since fast paths ask for the same layout on each.
 JOINT_LAYOUTS = ("contiguous", "channels_last", "mixed", "any", "blocked")
