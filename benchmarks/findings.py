@@ -1,6 +1,7 @@
 """How well failures are turned into findings, over the library of simulated faults.
 
-Each fault becomes a kernels file, and runs `standard` for its operators. A fault counts as a success if it gives
+Each fault becomes a kernels file. It runs its witness, and an even sample of up to 700 of `standard`'s cases for its
+operators, without the heaviest. A fault counts as a success if it gives
 exactly one finding, whose tensors hold at most 64 elements (or no more than its witness's, where the trigger needs
 more), and whose script exits with 1, and with 0 once the file holds the fixed kernel.
 
@@ -18,7 +19,7 @@ from opconform.engine.child import run_errand, shut_down, warm_up
 from opconform.engine.messages import Errand, Task
 from opconform.engine.pool import Pool
 from opconform.engine.settings import Settings
-from opconform.faults.library import faults
+from opconform.faults.library import alternatives, faults
 from opconform.language import parse_case
 from opconform.results.folder import ResultsFolder
 from opconform.results.run_info import RunInfo
@@ -26,6 +27,7 @@ from opconform.suites.targets import Selection, load_target
 from opconform.triage.findings import Triage
 
 SETTINGS = Settings()
+SAMPLE, HEAVY = 700, 500_000
 KERNELS = "from opconform.faults.library import correct_kernel, get_variant\nfault = get_variant({name!r})\n"
 FAULTY = KERNELS + "globals().update(fault.kernels())\n"
 FIXED = KERNELS + "globals().update({{op: correct_kernel(op) for op in fault.ops}})\n"
@@ -49,7 +51,9 @@ def judge(fault, tasks, work):
         if not (folder.has_run() and folder.info().complete):
             pool.start()
             folder.start(RunInfo(pool.backends[0]))
-            folder.write_results(pool.run(task for op in fault.ops for task in tasks[op]))
+            cases = [task for op in fault.ops for task in tasks[op] if task.work < HEAVY]
+            sample = cases[:: math.ceil(len(cases) / SAMPLE)]
+            folder.write_results(pool.run([*sample, Task.of(parse_case(fault.witness))]))
             folder.write_info(RunInfo(pool.backends[0], complete=True))
         folder.clear_derived()
         findings = Triage(folder, pool, SETTINGS, 60).run(lambda done, total: None)
@@ -70,7 +74,8 @@ def judge(fault, tasks, work):
 
 
 def main(work, *globs):
-    warm_up(backward=True)
+    library = {fault.implementation.__module__ for fault in (*faults(), *alternatives())}
+    warm_up(*library, backward=True)
     Path(work).mkdir(parents=True, exist_ok=True)
     chosen = [fault for fault in faults() if not globs or any(fnmatchcase(fault.name, glob) for glob in globs)]
     tasks = {op: [] for fault in chosen for op in fault.ops}

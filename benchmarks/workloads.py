@@ -7,9 +7,7 @@ def small_calls(count, seed=0):
     """Distinct float32 forward calls, a fifth from each family: (operator, tensor shapes, other arguments)."""
     rng, seen = random.Random(seed), {}
     while len(seen) < count:
-        n, c, h, w = rng.randint(1, 4), rng.randint(1, 12), rng.randint(5, 20), rng.randint(5, 20)
-        if count > 20_000:  # a wider range, so that they stay distinct
-            h, w = rng.randint(5, 28), rng.randint(5, 28)
+        n, c, h, w = rng.randint(1, 4), rng.randint(1, 12), rng.randint(5, 22), rng.randint(5, 22)
         x, k = (n, c, h, w), rng.randint(1, 3)
         family = len(seen) % 5
         if family == 0:

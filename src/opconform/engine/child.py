@@ -39,11 +39,11 @@ _CONTEXT: Any = multiprocessing.get_context("forkserver" if sys.platform == "lin
 _PROCESSES = threading.RLock()
 
 
-def warm_up(*, backward: bool = False) -> None:
-    """Start importing torch for the workers, in the background. `backward` adds what autograd will need."""
+def warm_up(*modules: str, backward: bool = False) -> None:
+    """Start importing torch and `modules` for the workers, in the background. `backward` adds what autograd will need."""
     if _CONTEXT.get_start_method() != "forkserver":
         return
-    _CONTEXT.set_forkserver_preload(["opconform.engine.preload", "opconform.engine.worker"])
+    _CONTEXT.set_forkserver_preload(["opconform.engine.preload", "opconform.engine.worker", *modules])
     resource_tracker.ensure_running()
     # A safe path keeps a `torch` folder in the working directory from being taken for the package.
     wanted = {"PYTHONSAFEPATH": "1", "OPCONFORM_PRELOAD_BACKWARD": "1" * backward}

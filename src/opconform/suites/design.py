@@ -116,6 +116,29 @@ class Designer:
         for _ in range(count):
             yield self._case(self._likely(0.7))
 
+    def near_presets(self) -> Iterator[Case]:
+        """Each everyday configuration with one choice changed: a fast path's guard often forgets to ask about it."""
+        space = self.space
+        for preset, (name, choices) in itertools.product(space.presets, space.options.items()):
+            usual = {**self._ordinary(), **preset}
+            for choice in choices:
+                if choice != usual[name] or name == next(iter(space.options)):
+                    sizes = {
+                        each: 8 if "channels" in each else self.rng.randint(5, 11 - space.rank)
+                        for each in space.extents
+                    }
+                    sizes[space.spatial[0]] = 6
+                    yield self._case({**usual, **sizes, "batch": 2, name: choice})
+
+    def images(self) -> Iterator[Case]:
+        """One decoded RGB image with a batch axis added, whose stride is then not the usual one."""
+        space = self.space
+        for dtype in ("f32", "f16", "u8"):
+            if dtype in space.dtypes:
+                layouts = {f"{name} layout": "unsqueezed" for name in (*space.tensors, GRADIENT)}
+                pick = {**self._ordinary(), **space.sensitive, **layouts, "layouts": None}
+                yield self._case({**pick, "batch": 1, "channels": 3, "dtype": dtype})
+
     def layers(self) -> Iterator[Case]:
         """No axis tiny, as in real models: vector and tensor-core paths ask for that."""
         space = self.space

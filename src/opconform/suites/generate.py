@@ -30,7 +30,8 @@ def _standard(design: Designer) -> Iterator[Case]:
         return
     yield from design.combinations(2)
     yield from design.clusters()
-    yield from design.plain(20 * len(design.space.tensors))
+    yield from design.near_presets()
+    yield from design.images()
     yield from design.layers()
     yield from design.block_limits()
     yield from design.launch_limits()
@@ -40,6 +41,7 @@ def _standard(design: Designer) -> Iterator[Case]:
 
 def _full(design: Designer) -> Iterator[Case]:
     yield from _standard(design)
+    yield from design.plain(100)
     yield from design.combinations(2 if design.space.is_alias else 3)
     if design.space.rare_dtypes:
         yield from design.combinations(2, dtype=design.space.rare_dtypes)

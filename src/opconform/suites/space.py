@@ -123,6 +123,10 @@ def _laid_out(shape: Shape, layout: str, pick: Pick, name: str) -> tuple[str, Sh
         order = random.Random(pick["salt"]).sample(range(rank), rank)
         dense = geometry(tuple(shape[axis] for axis in order), "contiguous").strides
         return "strides", tuple(dense[order.index(axis)] for axis in range(rank))
+    if layout == "unsqueezed" and rank > 2 and shape[0] == 1:
+        return "strides", (shape[1], *geometry(shape, "channels_last").strides[1:])
+    if layout == "unsqueezed":
+        return "contiguous", None
     if layout == "padded" and rank > 1:
         roomy = 1 + pick["salt"] % (rank - 1)
         return "strides", geometry(tuple(n + (axis == roomy) for axis, n in enumerate(shape)), "contiguous").strides

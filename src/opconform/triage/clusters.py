@@ -7,7 +7,6 @@ from typing import Any
 
 from opconform.cases.model import Call, Case
 from opconform.expectations.conditions import Condition
-from opconform.numerics.allowances import HALF_ACCUMULATE
 from opconform.results.model import Result, Status, Symptom
 from opconform.specs.features import BACKWARD, DTYPE, features
 from opconform.triage.explain import Explanation
@@ -85,8 +84,6 @@ def _compatible(first: Kind, second: Kind, specific: bool) -> bool:
         return True
     if Status.WRONG not in (first.status, second.status) and first.status is not second.status:
         return False
-    if HALF_ACCUMULATE in (first.message, second.message) and not specific:
-        return False
     if not {first.symptom, second.symptom} <= _RELATED:
         return specific and first.symptom is not None and first.symptom is second.symptom
     return specific or (first.tensor == second.tensor and first.symptom is second.symptom)
@@ -123,8 +120,9 @@ class Cluster:
 
     def has_precision_of(self, failure: Failure) -> bool:
         """One lower precision in one kin of operators is one fault, wherever it shows."""
-        ours = Kind.of(self.example.result)
-        return ours.status is failure.kind.status is Status.IMPRECISE and ours.message == failure.kind.message
+        kinds = (Kind.of(example.result) for example in self.examples)
+        wanted = (Status.IMPRECISE, failure.kind.message)
+        return failure.kind.status is Status.IMPRECISE and any((each.status, each.message) == wanted for each in kinds)
 
     def absorb(self, other: Cluster) -> None:
         self.rules += other.rules
@@ -154,10 +152,17 @@ def _same_fault(first: Example, second: Example) -> bool:
         return False
     if not _compatible(Kind.of(first.result), Kind.of(second.result), bool(ours - {"dtype"})):
         return False
-    if ours == theirs:
+    core = _essential(ours)
+    if ours == theirs or (core and core == _essential(theirs)):
         return True
+    if first.result.status is Status.IMPRECISE and not core and not _essential(theirs):
+        return True  # with harsher data, a lower precision gives plainly wrong values
     if not ours <= theirs:
         return False
     known = features(second.case.last)
     meets = all(each.holds(known[name]) for name, each in first.explanation.conditions.items() if name in known)
-    return meets or (bool(ours) and all(mark.startswith(_INCIDENTAL) for mark in theirs - ours))
+    return meets or (bool(ours) and not _essential(theirs - ours))
+
+
+def _essential(marks: set[str]) -> set[str]:
+    return {mark for mark in marks if not mark.startswith(_INCIDENTAL)}

@@ -90,8 +90,6 @@ class Explainer:
             found.conditions[BACKWARD] = Condition(any_of=(True,))
         same_kind = [name for name in DTYPE_ORDER if DTYPES[name].is_float == call.input.is_float]
         self._choice(DTYPE, same_kind + ["f32"] * (not call.input.is_float), "f32")
-        if self._imprecise:  # whether a rounding error shows in a few elements is chance, so sizes would mislead
-            return
         for name in call.all_tensors:
             self._layout(name)
             self._data(name)
@@ -100,7 +98,8 @@ class Explainer:
         for name, value in options(call).items():
             self._option(name, value)
         for name, size in extents(call).items():
-            self._extent(name, size)
+            if not self._imprecise or size > SMALL_SIZE:  # whether rounding shows in a few elements is chance
+                self._extent(name, size)
 
     def _sequence(self) -> None:
         before = features(self.case.calls[-2])
@@ -227,7 +226,8 @@ class Explainer:
         found.free += [name] * (not passing)
         if below:
             found.needs.append(f"{name} {words}")
-        if below and size > (SMALL_SIZE if spatial else SMALL_COUNT):
+        regular = not passing or condition != Condition(min=size)
+        if below and regular and size > (SMALL_SIZE if spatial else SMALL_COUNT):
             found.marks.add(f"large {' '.join([*name.split()[:-1], 'size']) if spatial else name}")
 
 

@@ -8,11 +8,12 @@ from contextlib import suppress
 
 from opconform.cases.model import Call, Case
 from opconform.results.model import Status
+from opconform.specs.features import DTYPE
 from opconform.triage.clusters import Cluster, Example, Failure, Rule
 from opconform.triage.explain import Explainer
 from opconform.triage.isolate import alone, with_history
 from opconform.triage.probe import Kind, OutOfTime, Probe
-from opconform.triage.shrink import Shrinker, elements
+from opconform.triage.shrink import Shrinker, elements, vary
 
 #: After this many failures in a row that do not happen alone, the rest of their operator's are taken to be the same.
 UNREPEATABLE_STREAK = 6
@@ -44,6 +45,9 @@ class Investigation:
             return
         probe.isolated = False
         case = alone(probe, failure.case, failure.result)
+        if case and failure.kind.status is Status.IMPRECISE and (wide := vary(case, {DTYPE: "f32"})):
+            # The small errors of a plain fault can pass for half precision. Then float32 shows them too.
+            case = wide if probe.run(wide).status is Status.WRONG else case
         self._streak = 0 if case else self._streak + 1
         stateful = next((cluster for cluster in self.clusters if cluster.keeps_state), None)
         if case is None and stateful is not None:

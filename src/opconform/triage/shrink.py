@@ -146,7 +146,7 @@ class Shrinker:
         numbers = {**extents(self.call), **options(self.call)}
         large = [name for name, value in numbers.items() if _largest(value) > 2]
         for pair in itertools.combinations(large, 2):
-            for step in (lambda n: (n + 1) // 2, lambda n: n - 1):
+            for step in (lambda n: (n + 1) // 2, *(partial(_less, by) for by in (4096, 512, 64, 8, 1))):
                 while self._take({name: _each(features(self.call).get(name), step) for name in pair}):
                     pass
 
@@ -200,6 +200,10 @@ class Shrinker:
 def _largest(value: Any) -> int:
     items = value if isinstance(value, tuple) else (value,)
     return max((item for item in items if is_int(item)), default=0)
+
+
+def _less(amount: int, number: int) -> int:
+    return number - amount if number > amount else number
 
 
 def _each(value: Any, step: Callable[[int], int]) -> Any:

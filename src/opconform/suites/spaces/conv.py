@@ -42,7 +42,7 @@ class ConvSpace(Space):
             {"kernel": 2, "stride": 2},
             {"kernel": 1, "stride": 2},
             {"kernel": 5, "padding": 2, "groups": 2},
-            {"kernel": 3},
+            {"kernel": 3, "stride": 2, "padding": 1, "groups": "depthwise"},
         )
         self.sensitive = {"kernel": 3, "stride": 2, "padding": 1, "bias": True, "channels": 6, "out channels": 6}
 

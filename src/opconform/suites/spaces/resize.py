@@ -15,7 +15,7 @@ _FACTORS = {
     "up": (1.3, 1.5, 1.7, 2.5, 2.9),
     "down": (0.4, 0.6, 0.7, 0.75),
     "half": (0.5,),
-    "whole": (3, 4),
+    "whole": (3, 4, 8),
     "same": (1,),
     "far down": (0.1, 0.15, 0.25, 0.3),
     "one": (0,),
@@ -43,7 +43,7 @@ class ResizeSpace(Space):
 
     def _factor(self, kind: str, size: int, rng: random.Random, frugal: bool) -> float:
         factor = rng.choice(_FACTORS[rng.choice(list(_FACTORS)) if kind == "uneven" else kind])
-        factor = min(factor, 2 if size > 4096 else 1.5) if frugal else factor
+        factor = min(factor, 2 if size > 4096 else 1.5) if frugal else min(factor, 8 if size * self.rank < 16 else 3)
         if size * factor < 1:
             factor = 1 if size == 1 else round(1.25 / size, 9)
         # A scale that leaves a size unchanged, or doubles it under nearest, has no single right answer.
