@@ -131,7 +131,8 @@ def test_layout_and_fill_commute(dtype, shape, layout, values):
     assert first == parse_case(f"pad(pad=[1, 1], input={dtype.upper()}{shape}.{fill}.{layout})") == parse_case(first.id)
 
 
-WORDS = "pad grad rejects repeat conv2d interpolate f32 u8 [ ] ( ) , . ; = * ** - 0 2 1e999 'x' for n in range if nan None strides values size".split()  # noqa: SIM905
+NAMES = "pad grad rejects repeat conv2d interpolate f32 u8 for n in range if nan None strides values size"
+WORDS = [*NAMES.split(), *"[](),.;=*-02", "**", "1e999", "'x'"]
 
 
 @seed(3)

@@ -12,7 +12,10 @@ POOLS = (
     "for L in (contiguous, channels_last) for s in (1, 2) for p in (0, 1)"
 )
 FEW = "avg_pool2d(f32[2,c,9,8], 3, s) for c in (3, 21) for s in (1, 2)"
-HEAD = "memory = {}\ndef avg_pool2d(x, k, stride=None, padding=0):\n    y = F.avg_pool2d(x.contiguous(), k, stride, padding)\n"
+HEAD = """memory = {}
+def avg_pool2d(x, k, stride=None, padding=0):
+    y = F.avg_pool2d(x.contiguous(), k, stride, padding)
+"""
 FIXED = HEAD + "    return y"
 
 

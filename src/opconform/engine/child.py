@@ -40,7 +40,7 @@ _PROCESSES = threading.RLock()
 
 
 def warm_up(*modules: str, backward: bool = False) -> None:
-    """Start importing torch and `modules` for the workers, in the background. `backward` adds what autograd will need."""
+    """Start importing torch and `modules` for the workers, in the background. `backward` adds autograd's needs."""
     if _CONTEXT.get_start_method() != "forkserver":
         return
     _CONTEXT.set_forkserver_preload(["opconform.engine.preload", "opconform.engine.worker", *modules])

@@ -205,7 +205,8 @@ class Designer:
     def past_launch_limit(self, sizes: dict[str, int]) -> Iterator[Case]:
         measure = "output" if set(sizes) <= set(self.space.spatial) else "input"
         plain = {"measure": measure, "data": "signed", "dtype": "f32", "pass": "backward", "layouts": "contiguous"}
-        yield self._within(900_000, self._stretched(sizes, (1, 2, 2), **plain))
+        further = {name: size + 1030 * (size > 2**16) for name, size in sizes.items()}  # more than one element past it
+        yield self._within(900_000, self._stretched(further, (1, 2, 2), **plain))
         other = {"measure": measure, "dtype": self.rng.choice(COMMON_DTYPES), "layouts": "channels_last"}
         yield self._within(400_000, self._stretched(sizes, (1, 2), **other))
 

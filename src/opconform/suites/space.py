@@ -164,6 +164,11 @@ def input_fill(data: str, dtype: str, *, copies: bool) -> Fill | None:
     }.get(data)
 
 
+def matrix_friendly(size: int, out: int) -> int:
+    """An output size for which a kernel can still hold the weights along an axis as one dense matrix."""
+    return out if size * out <= 2**25 else 2**25 // size - 2
+
+
 def along(choice: Any, rank: int, values: Sequence[int], rng: random.Random) -> list[int]:
     """A choice for each axis. "uneven" gives neighbouring axes different ones of `values`."""
     if choice != "uneven":

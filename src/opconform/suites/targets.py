@@ -18,7 +18,11 @@ from opconform.suites.generate import generate
 SUITES = ("smoke", "standard", "full", "huge", "models", "torch-npu")
 DEFAULT_SUITE = "standard"
 #: The generated suites, each with the files that complete it.
-GENERATED = {"smoke": (), "standard": ("edges.cases", "rejects.cases"), "full": ("edges.cases", "rejects.cases")}
+GENERATED = {
+    "smoke": (),
+    "standard": ("edges.cases", "rejects.cases"),
+    "full": ("edges.cases", "rejects.cases", "long-axes.cases"),
+}
 DATA = Path(__file__).parent / "data"
 DTYPE_FAMILIES = {"floats": FLOATS, "floating": FLOATS, "halves": ("f16", "bf16"), "ints": INTEGERS}
 DTYPE_FAMILIES |= {"integer": INTEGERS, "integers": INTEGERS}

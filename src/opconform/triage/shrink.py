@@ -109,6 +109,9 @@ class Shrinker:
         if not self._take(resets):  # all at once often works, and spares a hang many timeouts
             for name, value in resets.items():
                 self._take({name: value})
+        for name, tensor in self.call.all_tensors.items():
+            if tensor.layout in ("expanded", "broadcast"):  # it may be their equal values that matter
+                self._take({name + LAYOUT: "contiguous", name + DATA: Fill("values", (1,))})
         self._take({WRT: None})
         orders: dict[str, Sequence[Any]] = {DTYPE: DTYPE_ORDER, **get_spec(self.call.op).modes}
         for name in self.call.all_tensors:

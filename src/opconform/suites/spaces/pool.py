@@ -6,7 +6,7 @@ import random
 
 from opconform.cases.model import Arguments
 from opconform.cases.vocabulary import FLOATS, INTEGERS
-from opconform.suites.space import Pick, Space, along, window_input
+from opconform.suites.space import Pick, Space, along, matrix_friendly, window_input
 
 MAX_DATA = ("signed", "ties", "negative", "lowest", "minus infinity", "large", "small", "special")
 
@@ -95,7 +95,8 @@ class AdaptiveSpace(PoolSpace):
                 "ragged": rng.randint(min(2, size), max(size - 1, min(2, size))),
                 "none": None if self.rank > 1 else size,
             }
-            wanted.append(pick.get(f"output {name}", outputs[kind]))
+            out = pick.get(f"output {name}", outputs[kind])
+            wanted.append(out if self.is_max or size < 4096 else matrix_friendly(size, out or size))
         return {**self.common(pick, sizes), "output_size": tuple(wanted)}
 
 

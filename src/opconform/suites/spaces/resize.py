@@ -8,7 +8,7 @@ import random
 from opconform.cases.model import Arguments
 from opconform.cases.vocabulary import FLOATS
 from opconform.specs.resize import WEIGHTED_MODES
-from opconform.suites.space import BATCHES, COPY_DATA, Pick, Space
+from opconform.suites.space import BATCHES, COPY_DATA, Pick, Space, matrix_friendly
 
 _FACTORS = {
     "double": (2,),
@@ -55,6 +55,8 @@ class ResizeSpace(Space):
         factors = [self._factor(pick["scale"], size, rng, pick.get("frugal", False)) for size in sizes]
         natural = [math.floor(size * factor) for size, factor in zip(sizes, factors)]
         outputs = [pick.get(f"output {name}", out) for name, out in zip(self.spatial, natural)]
+        if not self.mode.startswith("nearest"):
+            outputs = list(map(matrix_friendly, sizes, outputs))
         # One pixel wide, torch's own antialias and uint8 kernels are wrong, and with them every backend built on them.
         if self.mode in ("bilinear", "bicubic") and outputs[1] == 1 and (self.antialias or pick["dtype"] == "u8"):
             outputs[1] = 2
