@@ -85,7 +85,7 @@ def main(work, *globs):
     for fault in chosen:
         verdict = judge(fault, tasks, Path(work).resolve())
         successes += verdict == "ok"
-        print(f"{fault.name:<56}{verdict}", flush=True)
+        print(f"{fault.name:<60} {verdict}", flush=True)
     print(f"{successes} of {len(chosen)} simulated faults gave one small finding with a working script")
     shut_down()
 

@@ -144,7 +144,7 @@ def test_entry_point_backend_gets_its_argument_on_each_device(tmp_path):
         "        return super().run(call, arguments)\n"
     )
     env = {**os.environ, "PYTHONPATH": os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])}
-    done = opconform(tmp_path, "run", PADS.format(400), "--backend", "plug:0,plug:1", "--jobs", 1, env=env)
+    done = opconform(tmp_path, "run", PADS.format(900), "--backend", "plug:0,plug:1", "--jobs", 1, env=env)
     assert done.returncode == 0, done.stderr
     assert sorted(path.name for path in tmp_path.glob("used-*")) == ["used-0", "used-1"]
 

@@ -32,7 +32,7 @@ class Config:
     prec16: float = _DEFAULTS.prec16
     allow: list[str] = field(default_factory=list)
     seed: int = _DEFAULTS.seed
-    repeat: int = _DEFAULTS.repeat
+    repeat: int | None = None
     jobs: int | None = None
     timeout: float = _DEFAULTS.timeout
     expect: Path | None = None
@@ -50,7 +50,8 @@ class Config:
         parse_duration(self.shrink_time)
         files = _import_operators(self.operators, self.backend)
         allow = Allowances.parse(self.allow)
-        return Settings(self.seed, self.check, allow, self.prec, self.prec16, self.repeat, self.timeout, files)
+        repeat = self.repeat or _DEFAULTS.repeat
+        return Settings(self.seed, self.check, allow, self.prec, self.prec16, repeat, self.timeout, files)
 
     def selection(self) -> Selection:
         return Selection.parse(self.op, self.dtype)

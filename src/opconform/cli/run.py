@@ -27,7 +27,7 @@ def run(
     allow: options.Allow = None,
     seed: options.Seed = None,
     repeat: Annotated[
-        int | None, typer.Option(metavar="N", help="Runs of each call, to show races. Default: 2.")
+        int | None, typer.Option(metavar="N", help="Runs of each call, to show races. Default: 2; 1 above 5,000 cases.")
     ] = None,
     jobs: options.Jobs = None,
     timeout: options.Timeout = None,

@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
+from dataclasses import replace
 from datetime import datetime, timezone
 from pathlib import Path
 
@@ -31,6 +32,9 @@ from opconform.results.model import Result
 from opconform.results.run_info import RunInfo
 from opconform.results.summary import Summary
 from opconform.suites.targets import GENERATED, SUITES, load_target
+
+#: In a run of more cases than this, their number alone exposes a race, and each call runs once by default.
+MANY_CASES = 5000
 
 
 def make_plan(config: Config, *, refuse_oversized: bool) -> Plan:
@@ -57,6 +61,8 @@ class Session:
         if not len(plan):
             filters = " that --op and --dtype select" if self.config.op or self.config.dtype else ""
             raise UsageError(f"nothing to check: {', '.join(self.config.targets)} has no case{filters}")
+        if self.config.repeat is None and len(plan) > MANY_CASES:
+            self.settings = replace(self.settings, repeat=1)
         if shard:
             plan.keep_shard(*shard)
         with closing(self._runner()) as runner:

@@ -28,7 +28,7 @@ CONNECT_SECONDS = 10
 WORKER_SECONDS = 30
 POLL_SECONDS, CENSUS_SECONDS = 0.01, 1.0
 #: A Dask task costs milliseconds, so its batches are larger than a local worker's.
-CLUSTER_BATCH_WORK = 3 * BATCH_WORK
+CLUSTER_BATCH_WORK = 2 * BATCH_WORK
 #: A single case that has been on this many lost workers is taken to bring its machine down.
 LOSSES = 3
 #: A worker has these devices only if its resources say so.

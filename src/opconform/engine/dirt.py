@@ -12,7 +12,7 @@ from opconform.backends.base import Backend
 
 #: glibc's option that fills each allocation with the complement of a byte.
 M_PERTURB = -6
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_ARENA_MAX = -1, -3, -8
 #: By run. 0x7f is about 3.39e38 in float32 and bfloat16, and NaN in float16. The next run gets other bytes.
 DIRT = (0x7F, 0xF3)
 
@@ -33,6 +33,7 @@ def dirty(backend: Backend, sizes: list[int], attempt: int) -> None:
 def keep_freed_memory() -> None:
     """For a worker: have glibc reuse freed memory, rather than return it and fault its pages in again."""
     if _mallopt is not None:
+        _mallopt(M_ARENA_MAX, 1)
         _mallopt(M_MMAP_THRESHOLD, 2**25)
         _mallopt(M_TRIM_THRESHOLD, 2**27)
 

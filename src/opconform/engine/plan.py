@@ -73,5 +73,5 @@ class Plan:
 
     def tasks(self) -> Iterator[Task]:
         """Large cases come last, when no small ones compete with them for the cores."""
-        for large in (False, True):
-            yield from map(Task._make, self._db.execute(f"SELECT {_COLUMNS} FROM cases WHERE large = ?", (large,)))
+        for which in ("NOT large", "large ORDER BY tensor_bytes, rowid"):
+            yield from map(Task._make, self._db.execute(f"SELECT {_COLUMNS} FROM cases WHERE {which}"))

@@ -16,13 +16,13 @@ from opconform.engine.settings import Settings
 from opconform.results.model import Result, Status
 from opconform.specs.cost import LARGE_BYTES, format_bytes
 
-#: A batch is about this much work, some 100 small cases.
-BATCH_WORK = 3_000_000
+#: A batch is about this much work, some 250 small cases.
+BATCH_WORK = 8_000_000
 #: The timeout is for this much work. It stretches for a case with more.
 TIMEOUT_WORK = 2**29
 MAX_DEFAULT_JOBS = 8
 #: While every worker has this many cases in hand, the supervisor naps, and then reads many results at once.
-NAP_BACKLOG, NAP_SECONDS = 12, 0.003
+NAP_BACKLOG, NAP_SECONDS, CASE_SECONDS = 3, 0.02, 0.0004
 
 
 def default_jobs() -> int:
@@ -110,7 +110,7 @@ class Pool:
                 self._feed(seat)
             busy = {seat.child.connection: seat for seat in self._seats if seat.tasks and seat.child}
             if busy and all(seat.sent and len(seat.tasks) >= NAP_BACKLOG for seat in busy.values()):
-                time.sleep(NAP_SECONDS)
+                time.sleep(min(NAP_SECONDS, min(len(seat.tasks) for seat in busy.values()) * CASE_SECONDS))
             for connection in wait(list(busy), TICK) if busy else ():
                 yield from self._collect(busy[connection])
             if time.monotonic() - watched > TICK:

@@ -31,7 +31,7 @@ class Settings:
     def options(self) -> list[str]:
         """The command-line options that give these settings. The timeout is left out: it may change on resuming."""
         default, words = Settings(), []
-        for name in ("seed", "check", "prec", "prec16", "repeat"):
+        for name in ("seed", "check", "prec", "prec16", *["repeat"] * (self.repeat > default.repeat)):
             if getattr(self, name) != getattr(default, name):
                 words += [f"--{name}", str(getattr(self, name))]
         for flag, values in (("--allow", self.allow.texts()), ("--operators", self.operator_files)):

@@ -102,7 +102,7 @@ def _within(got: Tensor, expected: Expected, precision: Precision, spread: bool,
     elif not rounding.is_floating_point:
         error -= 0.5
     if expected.quick is not None:
-        closeness = (error / _array(expected.quick(precision))).max()
+        closeness = _largest_ratio(error, np.asarray(_array(expected.quick(precision))))
         if closeness <= QUICK_CLOSENESS:
             return Comparison(max(float(closeness), 0.0))
     bound = expected.error(precision)
@@ -116,6 +116,14 @@ def _within(got: Tensor, expected: Expected, precision: Precision, spread: bool,
     if spread and expected.typical is not None and not lenient and got.numel() >= STATISTICS_MINIMUM:
         return Comparison(float(closeness), _by_statistics(got, expected.exact, expected.typical(precision)))
     return Comparison(max(float(closeness), 0.0))
+
+
+def _largest_ratio(error: np.ndarray, bound: np.ndarray) -> float:
+    """Where one bound serves whole planes, only each plane's largest error needs dividing."""
+    if error.size > 1024 * bound.size:
+        shared = tuple(axis for axis in range(-error.ndim, 0) if axis < -bound.ndim or bound.shape[axis] == 1)
+        error = error.max(shared, keepdims=True)
+    return (error / bound).max()
 
 
 def _half_spacing(size: np.ndarray, dtype: torch.dtype) -> np.ndarray:

@@ -17,6 +17,8 @@ from opconform.numerics.precision import Bound, Precision
 from opconform.ops.base import OUTPUT, Evaluation, Expectations, Op, Operands
 from opconform.ops.blocks import Block, cut
 
+SLICE = 2**16
+
 
 class GroupNorm(Op):
     is_linear = False
@@ -63,10 +65,24 @@ class _Groups:
         self.n = self.x.shape[2] * self.x.shape[3]
         self.gamma: Bound = 1.0 if args["weight"] is None else self._per_channel(args["weight"])
         self.beta: Bound = 0.0 if args["bias"] is None else self._per_channel(args["bias"])
-        self.mean = _mean(self.x)
-        self.variance = _mean((self.x - self.mean).square_())
-        self.r = (self.variance + args["eps"]).rsqrt_()
-        self.mean_size = _mean(self.x.abs())
+
+    @lazy
+    def mean(self) -> Tensor:
+        return _mean(self.x)
+
+    @lazy
+    def variance(self) -> Tensor:
+        return _mean((self.x - self.mean).square_())
+
+    @lazy
+    def r(self) -> Tensor:
+        return (self.variance + self.run.args["eps"]).rsqrt_()
+
+    @lazy
+    def mean_size(self) -> Tensor:
+        # In slices, so that the absolute values never leave the cache.
+        parts = self.x.split(max(SLICE // math.prod(self.x.shape[:3]), 64), 3)
+        return torch.stack([part.abs().sum((2, 3), keepdim=True) for part in parts]).sum(0) / self.n
 
     def _per_channel(self, values: Tensor) -> Tensor:
         return values.abs().view(*self.x.shape[1:3], 1)
@@ -103,8 +119,12 @@ class _Groups:
         return error(p).reshape(self.run.results[name].shape)
 
     def quick(self, p: Precision) -> Tensor:
-        """The mean's share of `output`, which is one number for each channel."""
-        error = (self.r * self.mean_size).mul_(p.unit * (4 + math.sqrt(self.n))) * self.gamma + 2 * p.unit * self.beta
+        """The mean's share of `output`, one number for each channel, with the mean square in place of the variance."""
+        squares = torch.linalg.vector_norm(self.x, dim=(2, 3), keepdim=True).square_()
+        least_r = squares.div_(self.n).add_(self.run.args["eps"]).rsqrt_()
+        error = (
+            least_r.mul_(self.mean_size).mul_(p.unit * (4 + math.sqrt(self.n))) * self.gamma + 2 * p.unit * self.beta
+        )
         shape = self.run.args["input"].shape
         return error.expand(*self.x.shape[:3], 1).reshape(*shape[:2], *[1] * (len(shape) - 2))
 

@@ -5,10 +5,13 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from torch import Tensor
+
 from opconform.backends.base import Description, Script
 from opconform.backends.npu import NOTHING_ALLOWED, NpuBackend
 from opconform.numerics.allowances import Allowances
 from opconform.simulator import Settings, install
+from opconform.simulator.memory import to_device, to_host
 
 if TYPE_CHECKING:
     from opconform.cases.model import Call
@@ -27,6 +30,14 @@ class SimBackend(NpuBackend):
         self._settings = settings
         install(settings)
         super().__init__(index, allow)
+
+    # The two transfers skip the dispatcher, through which they would be a fifth of a run's time.
+    def place(self, buffer: Tensor) -> Tensor:
+        return to_device(buffer.clone())
+
+    def fetch(self, tensor: Tensor) -> Tensor:
+        self.synchronize()
+        return tensor.detach() if tensor.is_cpu else to_host(tensor).clone()
 
     def describe(self) -> Description:
         real = super().describe()

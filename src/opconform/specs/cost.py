@@ -41,7 +41,7 @@ def call_cost(call: Call) -> Cost:
     large = max(working, stored) > LARGE_BYTES
     if large and shape:
         working = max(working // max(spec.pieces(call), 1), LARGE_BYTES)
-    work = (OVERHEAD + elements + output * (1 + terms // 16)) * (3 if call.grad else 1)
+    work = (OVERHEAD + elements + output * (1 + terms // 16 + int(scratch) // 6)) * (3 if call.grad else 1)
     return Cost(stored, working, large, work)
 
 

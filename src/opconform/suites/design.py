@@ -103,7 +103,8 @@ class Designer:
     def clusters(self) -> Iterator[Case]:
         """Triples of the axes on which faults cluster: arguments, with the dtype and the layout."""
         space = self.space
-        axes = {**space.options, "dtype": COMMON_DTYPES[:2], "layouts": JOINT_LAYOUTS[:2]}
+        axes = {name: choices for name, choices in space.options.items() if name not in space.unclustered}
+        axes |= {"dtype": COMMON_DTYPES[:2], "layouts": JOINT_LAYOUTS[:2]}
         axes |= {"data": space.data[:2]} if len(space.options) < 4 else {}
         for pick in cover(axes, 3, self.rng):
             sizes = {
@@ -153,6 +154,7 @@ class Designer:
             sizes["batch"] = self.rng.choice((1, 2, 2, 4))
             options = {name: self.rng.choice(each) for name, each in space.options.items() if len(each) == 2}
             data = self.rng.choice(("signed", *space.data[:3]))
+            pick["frugal"] = space.rank == 3
             yield self._case({**self._ordinary(), **sizes, **options, "data": data, **pick, **pick["preset"]})
 
     def _stretched(self, sizes: dict[str, int], others: tuple[int, ...], **fixed: Any) -> Iterator[Pick]:
@@ -164,6 +166,12 @@ class Designer:
             if pick.get("groups") in ("depthwise", "multiplier") and any("channels" in name for name in sizes):
                 pick["groups"] = 1
             yield {**pick, "frugal": max(others) < 3, **fixed, **sizes}
+
+    def _thinning(self, sizes: dict[str, int], **fixed: Any) -> Iterator[Pick]:
+        """Rows whose other extents are ever more often 1. The last keep two channels, for a layout to mean anything."""
+        for others in ((1, 2, 2), (1, 2), (1, 1, 2), (1, 1, 1, 2)):
+            yield next(self._stretched(sizes, others, **fixed))
+        yield from self._stretched(sizes, (1,), channels=2, **fixed)
 
     def _is_ours(self, count: int) -> bool:
         return count % self.space.modes == self.space.turn
@@ -206,9 +214,9 @@ class Designer:
         measure = "output" if set(sizes) <= set(self.space.spatial) else "input"
         plain = {"measure": measure, "data": "signed", "dtype": "f32", "pass": "backward", "layouts": "contiguous"}
         further = {name: size + 1030 * (size > 2**16) for name, size in sizes.items()}  # more than one element past it
-        yield self._within(900_000, self._stretched(further, (1, 2, 2), **plain))
+        yield self._within(900_000, self._thinning(further, **plain))
         other = {"measure": measure, "dtype": self.rng.choice(COMMON_DTYPES), "layouts": "channels_last"}
-        yield self._within(400_000, self._stretched(sizes, (1, 2), **other))
+        yield self._within(400_000, self._thinning(sizes, **other))
 
     def neighbours(self) -> Iterator[Case]:
         """Calls in a row that differ in one choice, for a cache whose key lacks it; and equal calls on new data."""

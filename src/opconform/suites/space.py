@@ -60,6 +60,8 @@ class Space:
         self.slow_sizes: Sequence[str] = ()
         #: Which of how many modes this is, of one operator at one rank. Modes share out the sizes under a limit.
         self.turn, self.modes = 0, 1
+        #: Options that are left out of the triples, since other ranks try much the same.
+        self.unclustered: Sequence[str] = ()
         #: Options as real models set them, where kernels have their fast paths.
         self.presets: Sequence[Pick] = ({},)
         #: Choices under which every option changes the result.

@@ -67,6 +67,7 @@ class ConstantPadSpace(PadSpace):
         self.options["padded axes"] = ("spatial", "last", "all", "all but one")
         self.options["leading axes"] = (2, 0, 3) if rank != 2 else (2, 0)
         self.sensitive = {"value": 1.47}
+        self.unclustered = ("leading axes", "padded axes") if rank != 2 else ("leading axes",)
 
     def arguments(self, pick: Pick, rng: random.Random) -> Arguments:
         shape = list(self.shape(pick, [pick[name] for name in self.spatial]))
