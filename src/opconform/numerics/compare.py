@@ -95,7 +95,8 @@ def _within(got: Tensor, expected: Expected, precision: Precision, spread: bool,
     assert expected.error is not None
     # NumPy from here on: its calls cost a fraction of torch's, and most tensors are tiny.
     values, exact = np.atleast_1d((got.float() if got.dtype in HALVES else got).numpy(), expected.exact.numpy())
-    error = np.subtract(values, exact)
+    error = values.astype(np.float64)  # casting first is faster than subtracting mixed types
+    error -= exact
     np.abs(error, out=error)
     if rounding in HALVES:
         error -= _half_spacing(np.minimum(np.abs(values), np.abs(exact)), rounding)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from opconform.cases.model import Arguments
 
 #: Input and output elements in a block, so that its float64 copies stay in cache.
-BLOCK = 2**18
+BLOCK = 2**20
 
 Index = tuple[slice, ...]
 

@@ -42,10 +42,10 @@ class Conv(Op):
         batch = source.shape[: self.spec.independent_axes(args)]
         elements = source.numel() + math.prod(shape)
         if not operands.wrt and self.spec.cuts_rows(args):
-            for index in cut((*batch, shape[2]), elements, 8 * BLOCK):
+            for index in cut((*batch, shape[2]), elements, 2 * BLOCK):
                 yield self._rows(args, *index)
             return
-        for index in cut(batch, elements, 8 * BLOCK):
+        for index in cut(batch, elements, 2 * BLOCK):
             yield Block({"input": index}, index, judged=(OUTPUT, "input"))
         if set(operands.wrt) - {"input"}:
             yield Block(judged=("weight", "bias"))

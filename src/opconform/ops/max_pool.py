@@ -68,7 +68,7 @@ class _Ties:
     def _candidates(self) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """For some windows at a time: their elements as [window, tap], and which of those hold the maximum."""
         planes, maxima = self._planes(self.run.args["input"]), self._planes(self.run.results[OUTPUT])
-        step = max(4 * BLOCK // (len(planes) * math.prod(table.shape[1] for table in self._taps)), 1)
+        step = max(BLOCK // (len(planes) * math.prod(table.shape[1] for table in self._taps)), 1)
         for start in range(0, maxima.shape[1], step):
             windows = slice(start, min(start + step, maxima.shape[1]))
             number = torch.arange(windows.start, windows.stop)

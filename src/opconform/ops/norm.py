@@ -17,7 +17,8 @@ from opconform.numerics.precision import Bound, Precision
 from opconform.ops.base import OUTPUT, Evaluation, Expectations, Op, Operands
 from opconform.ops.blocks import Block, cut
 
-SLICE = 2**16
+#: Of a large group, the quick bound reads an eighth, and at least this many positions. More would raise it.
+QUICK_POSITIONS = 4096
 
 
 class GroupNorm(Op):
@@ -80,9 +81,7 @@ class _Groups:
 
     @lazy
     def mean_size(self) -> Tensor:
-        # In slices, so that the absolute values never leave the cache.
-        parts = self.x.split(max(SLICE // math.prod(self.x.shape[:3]), 64), 3)
-        return torch.stack([part.abs().sum((2, 3), keepdim=True) for part in parts]).sum(0) / self.n
+        return _mean(self.x.abs())
 
     def _per_channel(self, values: Tensor) -> Tensor:
         return values.abs().view(*self.x.shape[1:3], 1)
@@ -122,9 +121,10 @@ class _Groups:
         """The mean's share of `output`, one number for each channel, with the mean square in place of the variance."""
         squares = torch.linalg.vector_norm(self.x, dim=(2, 3), keepdim=True).square_()
         least_r = squares.div_(self.n).add_(self.run.args["eps"]).rsqrt_()
-        error = (
-            least_r.mul_(self.mean_size).mul_(p.unit * (4 + math.sqrt(self.n))) * self.gamma + 2 * p.unit * self.beta
-        )
+        positions = max(QUICK_POSITIONS, self.x.shape[3] // 8)
+        least_size = self.x[..., :positions].abs().sum((2, 3), keepdim=True)
+        error = least_r.mul_(least_size).mul_(p.unit * (4 + math.sqrt(self.n)) / self.n)
+        error = error * self.gamma + 2 * p.unit * self.beta
         shape = self.run.args["input"].shape
         return error.expand(*self.x.shape[:3], 1).reshape(*shape[:2], *[1] * (len(shape) - 2))
 

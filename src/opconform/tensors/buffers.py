@@ -96,5 +96,5 @@ def checksum(buffer: Tensor) -> bytes:
     row = 8 * 1021
     whole = len(data) // row * row
     words = data[:whole].view(torch.int64).view(-1, row // 8)
-    sums = map_blocks(lambda rows: (rows.sum(0), rows.sum(1)), words.split(256))
+    sums = map_blocks(lambda rows: (rows.sum(0), rows.sum(1)), words.split(512))
     return b"".join(part.numpy().tobytes() for parts in (*sums, (data[whole:],)) for part in parts)

@@ -7,6 +7,9 @@ def uniform(count: int, dtype: torch.dtype, generator: torch.Generator, lo: floa
     if dtype == torch.float64 or hi - lo > 1e38:
         share = torch.rand(count, generator=generator, dtype=torch.float64)
         return ((1 - share) * float(lo) + share * float(hi)).to(dtype)
+    if count >= 2**18:  # two values from each draw, which is faster
+        bits = torch.empty((count + 1) // 2, dtype=torch.int64).random_(generator=generator).view(torch.int32)[:count]
+        return bits.bitwise_and_(2**24 - 1).float().mul_((hi - lo) / 2**24).add_(float(lo)).to(dtype)
     return torch.rand(count, generator=generator, dtype=torch.float32).mul_(float(hi - lo)).add_(float(lo)).to(dtype)
 
 
