@@ -20,6 +20,10 @@ for _ in range(200):
     w = torch.rand(1, 1, 1, 2).permute(0, 3, 1, 2).requires_grad_()
     F.conv2d(x, w, stride=(1, 2)).sum().backward()
 """,
+    "grouped-conv3d-crash": """
+w = torch.rand(4, 2, 2, 1, 1).permute(0, 4, 1, 2, 3)
+F.conv3d(torch.rand(1, 2, 1, 1, 2), w, torch.rand(4), stride=3, padding=1, dilation=(1, 1, 3), groups=2)
+""",
     "group-norm-channels-last-variance": """
 x = torch.randn(1, 4, 5, 5) + 1000
 y = F.group_norm(x.contiguous(memory_format=torch.channels_last), 2)
