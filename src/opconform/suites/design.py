@@ -5,10 +5,12 @@ from __future__ import annotations
 import itertools
 import random
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 from opconform.cases.model import GRADIENT, Case
 from opconform.cases.vocabulary import FLOATS
+from opconform.errors import CaseError
 from opconform.specs.cost import case_cost
 from opconform.suites.covering import cover
 from opconform.suites.space import FORMAT_COUNT, JOINT_LAYOUTS, TENSOR_LAYOUTS, Axes, Pick, Space
@@ -20,6 +22,7 @@ LAYER_CHANNELS = (8, 16, 32, 64, 17, 24)
 LAYER_SIZES = {1: (32, 49, 64, 100), 2: (8, 14, 16, 19), 3: (4, 6, 8, 7)}
 COMMON_DTYPES = FLOATS[:3]
 RACE_RUNS = 16
+FUZZ_WORK = 1_000_000
 #: How often a row is drawn, while it costs more than its group intends.
 ATTEMPTS = 6
 
@@ -251,19 +254,18 @@ class Designer:
         for pick in itertools.islice(cover({**axes, "pass": self.passes[:2]}, 1, self.rng), count):
             yield self._case({**self._likely(0.4), **pick})
 
+    def _anywhere(self) -> Pick:
+        space, rng = self.space, self.rng
+        pick = self._likely(rng.choice((0, 0.4, 0.8)))
+        pick.update({name: rng.randint(1, 12) for name in space.extents if rng.random() < 0.3})
+        for name in rng.sample([*space.extents, *space.sized_options], rng.choice((0, 1, 1, 2))):
+            near_limit = rng.choice(BLOCK_LIMITS + LAUNCH_LIMITS) + rng.randint(-2, 2)
+            pick[name] = rng.choice((near_limit, rng.randint(8, 70), int(2 ** rng.uniform(3, 12))))
+        return {**pick, "frugal": any(type(size) is int and size > 4096 for size in pick.values())}
+
     def fresh(self) -> Case:
         """One random case, for fuzzing: sizes anywhere, not only at the declared choices."""
-        space, rng = self.space, self.rng
-
-        def picks() -> Iterator[Pick]:
-            while True:
-                pick = self._likely(rng.choice((0, 0.4, 0.8)))
-                pick.update({name: rng.randint(1, 12) for name in space.extents if rng.random() < 0.3})
-                for name in rng.sample([*space.extents, *space.sized_options], rng.choice((0, 1, 1, 2))):
-                    near_limit = rng.choice(BLOCK_LIMITS + LAUNCH_LIMITS) + rng.randint(-2, 2)
-                    pick[name] = rng.choice((near_limit, rng.randint(8, 70), int(2 ** rng.uniform(3, 12))))
-                yield {**pick, "frugal": any(type(size) is int and size > 4096 for size in pick.values())}
-
-        while case_cost(case := self._within(1_000_000, picks())).work > 1_000_000:
-            pass
-        return case
+        while True:
+            with suppress(CaseError):  # two long axes can pass the limit on a tensor's size
+                if case_cost(case := self._case(self._anywhere())).work <= FUZZ_WORK:
+                    return case
