@@ -47,7 +47,9 @@ class Invocation:
     def wide(self, **changes: Any) -> Any:
         """The right result in float64, with some arguments changed. Differentiable."""
         args = {name: _widened(value) for name, value in {**self.args, **changes}.items()}
-        return OPS[self.op].reference(args)
+        result = OPS[self.op].reference(args)
+        # As with the arguments, this keeps a strided gradient from torch's backward kernels.
+        return (_widened(result[0]), result[1]) if isinstance(result, tuple) else _widened(result)
 
     def correct(self, **changes: Any) -> Any:
         """The right result, rounded once to the input's dtype, with some arguments changed. Differentiable."""
