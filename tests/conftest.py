@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+torch.set_num_threads(1)  # the tests themselves run in parallel
+
 
 def pytest_collection_modifyitems(items):
     if not hasattr(torch._C, "_acc"):

@@ -216,10 +216,13 @@ def write_past(x, pad):
     return F.pad(x, pad)
 
 
-def leave_border_unwritten(x, pad):
-    output = torch.empty(x.shape[0] + 2)
-    output[1:-1] = x
-    return output
+def test_unwritten_zeros_are_not_right_by_luck():
+    def kernel(x, pad):
+        output = torch.empty(len(x) + sum(pad))
+        output[pad[0] : -pad[1]] = x
+        return output
+
+    assert opconform.check("pad(f32[4], (30000,30000))", kernel).wrong > 59_000
 
 
 @pytest.mark.parametrize(
@@ -232,7 +235,6 @@ def leave_border_unwritten(x, pad):
         (lambda x, p: (F.pad(x, p), x.zero_())[0], "changed its input"),
         (lambda x, p: (F.pad(x, p), x.unsqueeze_(0))[0], "changed the shape"),
         (write_past, "wrote outside its input"),
-        (leave_border_unwritten, "2 of 6 elements"),
     ],
 )
 def test_form_and_side_effects(kernel, reason):

@@ -21,6 +21,7 @@ LAUNCH_LIMITS = (2**15, 2**16)
 LAYER_CHANNELS = (8, 16, 32, 64, 17, 24)
 LAYER_SIZES = {1: (32, 49, 64, 100), 2: (8, 14, 16, 19), 3: (4, 6, 8, 7)}
 COMMON_DTYPES = FLOATS[:3]
+RAGGED = 2**11 + 5
 RACE_RUNS = 16
 FUZZ_WORK = 1_000_000
 #: How often a row is drawn, while it costs more than its group intends.
@@ -191,6 +192,13 @@ class Designer:
                 measure = self.rng.choice(("input", "output")) if name in self.space.spatial else "input"
                 fixed = {"pass": "backward"} if step > 0 else {}
                 yield self._within(150_000, self._stretched({name: limit + step}, others, measure=measure, **fixed))
+
+    def ragged_tails(self) -> Iterator[Case]:
+        """Each size in turn past every block limit and a multiple of none, in each common dtype and main layout."""
+        for name, dtype, layouts in itertools.product(self.space.extents, COMMON_DTYPES, JOINT_LAYOUTS[:2]):
+            if (dtype, layouts) != ("f32", "contiguous") or self.space.is_alias:  # the launch limits have that one
+                fixed = {"dtype": dtype, "layouts": layouts, "pass": "backward", "data": "signed"}
+                yield self._within(150_000, self._thinning({name: RAGGED}, **fixed))
 
     def launch_limits(self) -> Iterator[Case]:
         """Each size in turn around 2^15 and 2^16. A fault there shows past the limit, so those rows do the most."""

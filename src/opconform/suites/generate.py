@@ -27,6 +27,7 @@ def _standard(design: Designer) -> Iterator[Case]:
         yield from design.plain(40)
         yield from itertools.islice(design.block_limits(), 2, None, 9)
         yield from itertools.islice(design.past_launch_limit({"width": 2**16 + 1}), 1)
+        yield from design.ragged_tails()
         return
     yield from design.combinations(2)
     yield from design.clusters()
@@ -37,6 +38,7 @@ def _standard(design: Designer) -> Iterator[Case]:
     yield from design.launch_limits()
     yield from design.neighbours()
     yield from design.races()
+    yield from design.ragged_tails()
 
 
 def _full(design: Designer) -> Iterator[Case]:
