@@ -11,6 +11,7 @@ Runs are kept in WORK_DIR, so that a second call repeats only the shrinking.
 """
 
 import math
+import random
 import sys
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -81,6 +82,7 @@ def main(work, *globs):
     tasks = {op: [] for fault in chosen for op in fault.ops}
     for case, _ in load_target("standard", Selection(frozenset(tasks))):
         tasks.get(case.last.op, []).append(Task.of(case))
+    random.Random(0).shuffle(chosen)  # so that a run cut short is still a fair sample
     successes = 0
     for fault in chosen:
         verdict = judge(fault, tasks, Path(work).resolve())
