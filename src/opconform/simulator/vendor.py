@@ -81,7 +81,7 @@ def npu_dtype_cast(self: Tensor, dtype: torch.dtype) -> Tensor:
     return self.to(dtype)
 
 
-OPERATORS = {
+OPERATORS: dict[str, Callable[..., Any]] = {
     "npu_convolution": npu_convolution,
     "npu_conv2d": npu_convolution,
     "npu_conv3d": npu_convolution,

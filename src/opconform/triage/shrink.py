@@ -149,7 +149,7 @@ class Shrinker:
         numbers = {**extents(self.call), **options(self.call)}
         large = [name for name, value in numbers.items() if _largest(value) > 2]
         for pair in itertools.combinations(large, 2):
-            for step in (lambda n: (n + 1) // 2, *(partial(_less, by) for by in (4096, 512, 64, 8, 1))):
+            for step in _STEPS:
                 while self._take({name: _each(features(self.call).get(name), step) for name in pair}):
                     pass
 
@@ -207,6 +207,9 @@ def _largest(value: Any) -> int:
 
 def _less(amount: int, number: int) -> int:
     return number - amount if number > amount else number
+
+
+_STEPS: list[Callable[[int], int]] = [lambda n: (n + 1) // 2, *(partial(_less, by) for by in (4096, 512, 64, 8, 1))]
 
 
 def _each(value: Any, step: Callable[[int], int]) -> Any:
