@@ -208,7 +208,7 @@ class _Piece:
         if self.dtype in HALVES:
             kinds.append(HALF_ACCUMULATE)
         elif self.dtype == got.dtype == torch.float32:
-            if torch.equal(got.nan_to_num(0, 0, 0), got.half().float().nan_to_num(0, 0, 0)):
+            if got.any() and torch.equal(got.nan_to_num(0, 0, 0), got.half().float().nan_to_num(0, 0, 0)):
                 kinds.append(HALF_COMPUTE)
             if self.op.uses_matmul and _is_widespread(mismatch):
                 kinds.append(TF32)
