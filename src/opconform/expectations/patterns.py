@@ -46,8 +46,7 @@ class Pattern:
             return False
         if self.symptoms is not None and result.symptom not in self.symptoms:
             return False
-        position = (result.call or 1) - 1
-        for call in case.calls[position : position + 1] if result.symptom or result.call else case.calls:
+        for call in result.suspects(case):
             layouts = {tensor.layout for tensor in call.all_tensors.values()}
             simple = ((self.ops, {call.op}), (self.dtypes, {call.input.dtype}), (self.layouts, layouts))
             if all(wanted is None or wanted & found for wanted, found in simple):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields
 from enum import Enum
 from typing import Any
 
-from opconform.cases.model import Case
+from opconform.cases.model import Call, Case
 
 #: Results go by these names, and each gradient by the name of its tensor.
 OUTPUT = "output"
@@ -125,6 +125,15 @@ class Result:
     @property
     def fails_run(self) -> bool:
         return self.status.fails and self.known is None
+
+    def calls_run(self, case: Case) -> tuple[Call, ...]:
+        """The case's calls up to the one that failed; all of them after a crash, which does not say which it was."""
+        return case.calls[: self.call or 1] if self.symptom or self.call else case.calls
+
+    def suspects(self, case: Case) -> tuple[Call, ...]:
+        """The calls that may have failed."""
+        calls = self.calls_run(case)
+        return calls[-1:] if self.symptom or self.call else calls
 
     def to_json(self) -> dict[str, Any]:
         """Strict JSON: NaN and the infinities are spelled as strings."""

@@ -10,7 +10,6 @@ from opconform.expectations.conditions import Condition
 from opconform.results.model import Result, Status, Symptom
 from opconform.specs.features import BACKWARD, DTYPE, features
 from opconform.triage.explain import Explanation
-from opconform.triage.isolate import suspects
 from opconform.triage.probe import Kind
 from opconform.triage.shrink import simplicity
 
@@ -27,7 +26,7 @@ class Failure:
 
     def __post_init__(self) -> None:
         self.kind = Kind.of(self.result)
-        self.call: Call = suspects(self.case, self.result)[-1]
+        self.call: Call = self.result.suspects(self.case)[-1]
         self.features = features(self.call)
 
 

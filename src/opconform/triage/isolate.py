@@ -15,15 +15,9 @@ from opconform.triage.probe import Probe
 RACE_WORK, FEWEST_RUNS, MOST_RUNS = 20_000_000, 8, 200
 
 
-def suspects(case: Case, result: Result) -> Sequence[Call]:
-    """The calls that may have failed. A crash does not say which it was."""
-    position = (result.call or 1) - 1
-    return case.calls[position : position + 1] if result.symptom or result.call else case.calls
-
-
 def alone(probe: Probe, case: Case, result: Result) -> Case | None:
     """A single call that fails by itself, if need be over many runs."""
-    calls = suspects(case, result)
+    calls = result.suspects(case)
     once = [replace_call(call, repeat=1) for call in calls]
     runs = (min(max(RACE_WORK // call_cost(call).work, FEWEST_RUNS), MOST_RUNS) for call in calls)
     often = [replace_call(call, repeat=max(count, call.repeat)) for call, count in zip(calls, runs) if not call.rejects]
@@ -39,10 +33,9 @@ def with_history(probe: Probe, case: Case, history: Callable[[], list[Call]]) ->
 
     def failing(calls: Sequence[Call]) -> list[Call] | None:
         probe.deadline.check()
-        result = probe.run(Case(tuple(calls)), fresh=True)
-        if not result.status.fails:
-            return None
-        return list(calls[: result.call or 1] if result.symptom or result.call else calls)
+        sequence = Case(tuple(calls))
+        result = probe.run(sequence, fresh=True)
+        return list(result.calls_run(sequence)) if result.status.fails else None
 
     calls = failing(case.calls)
     earlier, length = ([] if calls else history()), 1

@@ -80,7 +80,7 @@ class _Script:
     ) -> None:
         self.backend, self.settings, self.case = backend, settings, case
         self.result, self.mismatch, self.harsh = result, mismatch, harsh
-        self.calls = case.calls[: result.call or 1] if result.symptom or result.call else case.calls
+        self.calls = result.calls_run(case)
         self.call = self.calls[-1]
         self.hosts = host_tensors(self.call, settings.seed, len(self.calls) - 1)
         guarded = backend.guards_contiguous and (harsh or result.symptom is Symptom.MUTATION)
