@@ -15,6 +15,7 @@ from opconform.cases.model import Case, short_hash
 from opconform.cli.config import configure
 from opconform.engine.settings import Settings
 from opconform.errors import BackendUnavailable, UsageError
+from opconform.expectations.file import Expectations
 from opconform.language import read_cases
 from opconform.pytest_plugin import OPTIONS, SIMULATED_PROPERTY
 from opconform.reports.text import describe_failure, printable
@@ -30,6 +31,7 @@ class _Target:
     settings: Settings
     #: Why it cannot start, so that each test need not find out again.
     obstacle: str | None = None
+    expectations: Expectations | None = None
 
     def check(self, case: Case) -> Outcome:
         if self.obstacle is None:
@@ -50,7 +52,9 @@ def _target(config: pytest.Config) -> _Target:
         given["operators"] = [Path(file).absolute() for file in given["operators"] or ()]
         options = configure(**given)
         kernels = kernels_path(options.backend)  # absolute, since other tests may change the folder
-        config.stash[_TARGET] = _Target(str(kernels.absolute()) if kernels else options.backend, options.settings())
+        target = _Target(str(kernels.absolute()) if kernels else options.backend, options.settings())
+        target.expectations = Expectations(options.expect) if options.expect else None
+        config.stash[_TARGET] = target
     return config.stash[_TARGET]
 
 
@@ -82,9 +86,14 @@ class CaseItem(pytest.Item):
             self.extra_keyword_matches.update({call.op, get_spec(call.op).family, *layouts})
 
     def runtest(self) -> None:
-        outcome = _target(self.config).check(self.case)
+        target = _target(self.config)
+        outcome = target.check(self.case)
         if outcome.simulated:
             self.user_properties.append((SIMULATED_PROPERTY, True))
+        if target.expectations:
+            target.expectations.mark(outcome)
+        if outcome.known is not None:
+            pytest.xfail(printable(outcome.known))
         if outcome.status.fails or outcome.status is Status.INVALID:
             pytest.fail(f"{self.location[0]}:{self.line}: {outcome}", pytrace=False)
         if not outcome:

@@ -50,6 +50,14 @@ def test_k_selects_by_operator_dtype_and_hash(run, words, count):
     assert f"{count}/6 tests collected" in run("ops.cases", "--collect-only", "-k", words)
 
 
+def test_a_known_failure_is_xfailed_and_a_new_one_still_fails(run, tmp_path):
+    (tmp_path / "known.toml").write_text('[[expect]]\nop = "pool"\nstatus = "wrong"\nreason = "bug 12"\n')
+    (tmp_path / "opconform.toml").write_text('expect = "known.toml"')
+    output = run("--opconform-backend", "kernels.py", "-rx")
+    assert "2 failed, 2 passed, 1 skipped, 1 xfailed" in output and "bug 12" in output
+    assert "cannot read absent.toml" in run("--opconform-expect", "absent.toml")
+
+
 def test_a_parse_error_is_a_collection_error_with_its_line(run, tmp_path):
     (tmp_path / "test_bad.cases").write_text("\npadd(f32[2], (1,1))\n")
     output = run()
