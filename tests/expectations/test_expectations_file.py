@@ -39,6 +39,19 @@ def test_format_1_matches_by_structure():
     assert sample.stale({"avg_pool2d", "pad"}) == []
 
 
+def test_an_entry_is_reached_by_a_checked_case_that_it_is_about():
+    sample = Expectations(SAMPLE)
+    both = [f"{SAMPLE}:3 (the channel tail)", f"{SAMPLE}:13 (one case)"]
+    known(sample, TAIL.replace("17", "32"), Status.PASS)
+    known(sample, "pad(f32[3], (1,1))", Status.PASS)
+    known(sample, TAIL, Status.UNSUPPORTED)
+    assert sample.unreached() == both
+    assert known(sample, f"{TAIL}; pad(f32[2], (1,1))", Status.PASS) is None
+    assert sample.unreached() == both[1:]
+    known(sample, "pad(f32[2], (1,1))", Status.PASS)
+    assert sample.unreached() == [] and sample.stale({"avg_pool2d", "pad"}) == both
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [

@@ -83,14 +83,14 @@ def test_a_half_written_last_line_is_skipped_with_one_warning(tmp_path):
 
 
 def test_shards_make_a_whole_folder_and_one_given_twice_counts_once(tmp_path):
-    one = shard(tmp_path, 1, backend="npu:0", stale_expectations=["a", "b"])
-    two = shard(tmp_path, 2, backend="npu:1", stale_expectations=["b"])
+    one = shard(tmp_path, 1, backend="npu:0", stale_expectations=["a", "b"], unreached_expectations=["c", "d"])
+    two = shard(tmp_path, 2, backend="npu:1", stale_expectations=["b", "c"], unreached_expectations=["d"])
     copy = shutil.copytree(one, tmp_path / "copy")
     done = opconform("report", two, one, copy, two, "--out", tmp_path / "all", "--gate")
     assert done.returncode == 0 and "given twice" in done.stderr
     info = ResultsFolder(tmp_path / "all").info()
     assert (info.shard, info.planned, info.counts, info.backend) == (None, 4, {"pass": 4}, "npu:0,npu:1")
-    assert info.stale_expectations == ["b"]
+    assert (info.stale_expectations, info.unreached_expectations) == (["b", "c"], ["d"])
     assert set(contents(tmp_path / "all")) == {"run.json", "results.jsonl", "findings.json", *REPORTS}
     assert (tmp_path / "all/junit.xml").read_text().count("<testcase") == 4
 

@@ -106,3 +106,5 @@ def test_from_a_red_run_to_a_green_gate(tmp_path):
     fixed = opconform(tmp_path, *gate)
     assert fixed.returncode == 0
     assert "no longer matches a failure: expectations.toml:3" in fixed.stdout
+    elsewhere = opconform(tmp_path, "run", "avg_pool2d(f32[1,2,4,4], 2)", *gate[2:])
+    assert "did not reach 1 expectation" in elsewhere.stdout and "Stale" not in elsewhere.stdout

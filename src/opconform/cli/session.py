@@ -166,9 +166,9 @@ class Session:
             info.complete = True
             runner.release()
             if self.expectations is not None:
-                info.stale_expectations = self.expectations.stale(
-                    {op for op, each in summary.coverage.items() if each.checked}
-                )
+                unused = self.expectations.stale({op for op, each in summary.coverage.items() if each.checked})
+                info.unreached_expectations = self.expectations.unreached()
+                info.stale_expectations = [each for each in unused if each not in info.unreached_expectations]
             if summary.failures and self.config.shrink:
                 self._save_counts(info, summary)
                 findings = self._triage(runner)

@@ -38,18 +38,22 @@ class Expectations:
                 self._patterns[origin] = Pattern.from_toml(entry)
             except UsageError as error:
                 raise UsageError(f"{origin}: {error}") from None
-        self._unused = dict(self._patterns)
+        self._unused, self._unreached = dict(self._patterns), dict(self._patterns)
 
     def mark(self, result: Result) -> None:
         """Set `result.known` if an entry covers its failure."""
         result.known = None
-        if not result.status.fails:
+        untried = {origin: each for origin, each in self._unreached.items() if _may_select(each, result)}
+        if not (result.status.fails or (untried and result.status.checked)):
             return
         try:
             case = parse_case(result.case)
         except CaseError:  # of an operator that is not registered now
             return
-        for origin, pattern in self._patterns.items():
+        for origin, pattern in untried.items():
+            if pattern.selects(case, case.calls):
+                del self._unreached[origin]
+        for origin, pattern in self._patterns.items() if result.status.fails else ():
             if (result.known is None or origin in self._unused) and pattern.matches(result, case):
                 result.known = result.known or pattern.reason
                 self._unused.pop(origin, None)
@@ -61,8 +65,22 @@ class Expectations:
 
     def stale(self, ops: set[str]) -> list[str]:
         """The entries that matched no failure, of those about the operators that were checked."""
-        relevant = {origin: each for origin, each in self._unused.items() if each.ops is None or each.ops & ops}
-        return [f"{origin} ({pattern.reason})" for origin, pattern in relevant.items()]
+        return _labels({origin: each for origin, each in self._unused.items() if each.ops is None or each.ops & ops})
+
+    def unreached(self) -> list[str]:
+        """The entries that no checked case was about. The run says nothing of whether they still hold."""
+        return _labels(self._unreached)
+
+
+def _may_select(pattern: Pattern, result: Result) -> bool:
+    """Decided from the line's text, since parsing every passed case would slow the run."""
+    if pattern.cases is not None:
+        return result.case in pattern.cases
+    return pattern.ops is None or result.op in pattern.ops or ";" in result.case
+
+
+def _labels(patterns: dict[str, Pattern]) -> list[str]:
+    return [f"{origin} ({pattern.reason})" for origin, pattern in patterns.items()]
 
 
 def _toml(value: Any) -> str:

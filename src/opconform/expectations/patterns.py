@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from opconform.cases.model import GRADIENT, Case
+from opconform.cases.model import GRADIENT, Call, Case
 from opconform.cases.vocabulary import LAYOUTS, NPU_FORMATS
 from opconform.errors import UsageError, suggest
 from opconform.expectations.conditions import Condition
@@ -40,13 +41,19 @@ class Pattern:
 
     def matches(self, result: Result, case: Case) -> bool:
         """In a sequence, the call that failed is the one that must match. A crash may have come from any."""
-        if result.status not in self.statuses or (self.cases is not None and case.id not in self.cases):
+        if result.status not in self.statuses:
             return False
         if self.tensors is not None and result.tensor not in self.tensors:
             return False
         if self.symptoms is not None and result.symptom not in self.symptoms:
             return False
-        for call in result.suspects(case):
+        return self.selects(case, result.suspects(case))
+
+    def selects(self, case: Case, calls: Iterable[Call]) -> bool:
+        """Whether the entry is about one of these calls of the case, whatever came of it."""
+        if self.cases is not None and case.id not in self.cases:
+            return False
+        for call in calls:
             layouts = {tensor.layout for tensor in call.all_tensors.values()}
             simple = ((self.ops, {call.op}), (self.dtypes, {call.input.dtype}), (self.layouts, layouts))
             if all(wanted is None or wanted & found for wanted, found in simple):

@@ -59,6 +59,8 @@ def print_report(console: Console, info: RunInfo, summary: Summary, findings: Se
         console.print(printable(f"Stale expectation, no longer matches a failure: {pattern}"), style="yellow")
     if more := len(info.stale_expectations[FEW:]):
         console.print(f"... and {more} more, in run.json", style="yellow")
+    if unreached := len(info.unreached_expectations):
+        console.print(f"These cases did not reach {plural(unreached, 'expectation')}; see run.json.", style="dim")
     code, verdict = summary.verdict(info)
     counts = ", ".join(f"{count:,} {status}" for status, count in summary.count_table().items())
     console.print(

@@ -109,7 +109,12 @@ def _merged_info(parts: Sequence[Part]) -> RunInfo:
     fingerprints = {name: digest for name, digest in first.fingerprints.items() if name != _SHARD_COUNT}
     devices = dict.fromkeys(name for info in infos for name in info.backend.split(","))
     # An entry is stale only if no shard needed it, which a missing shard may have.
-    stale = [entry for entry in first.stale_expectations if all(entry in info.stale_expectations for info in infos)]
+    unused = [{*info.stale_expectations, *info.unreached_expectations} for info in infos]
+    found_stale = dict.fromkeys(entry for info in infos for entry in info.stale_expectations)
+    stale = [entry for entry in found_stale if all(entry in some for some in unused)]
+    unreached = [
+        entry for entry in first.unreached_expectations if all(entry in info.unreached_expectations for info in infos)
+    ]
     return replace(
         first,
         backend=first.backend if first.backend.endswith(".py") else ",".join(devices),
@@ -123,6 +128,7 @@ def _merged_info(parts: Sequence[Part]) -> RunInfo:
         planned=sum(info.planned for info in infos),
         complete=all(part.finished for part in parts),
         stale_expectations=[] if missing else stale,
+        unreached_expectations=unreached,
         started=min(info.started for info in infos),
         seconds=round(sum(info.seconds for info in infos), 2),
     )

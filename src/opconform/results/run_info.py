@@ -42,6 +42,8 @@ class RunInfo:
     started: str = ""
     seconds: float = 0.0
     opconform: str = __version__
+    #: The entries that no checked case was about.
+    unreached_expectations: list[str] = field(default_factory=list)
 
     def differences(self, other: RunInfo) -> list[str]:
         """What keeps the two runs from being parts of one. Which devices of a kind did the work is no matter."""
