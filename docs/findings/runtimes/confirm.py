@@ -7,9 +7,11 @@ It exits with 1 while the runtime differs from torch on any of them.
 """
 
 # ruff: noqa: E402
+import multiprocessing
 import os
 import sys
 import warnings
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
@@ -49,9 +51,10 @@ def openvino(model, inputs):
 
 
 def as_model(finding):
-    """The finding's nodes read x and w, and write y."""
-    arrays = dict(zip("xw", finding.inputs))
+    """The finding's nodes read x, w and b, and write y."""
+    arrays = dict(zip("xwb", finding.inputs))
     graph = onnx.parser.parse_graph(f"finding () => () {{ {finding.nodes} }}")
+    graph.initializer.extend(onnx.numpy_helper.from_array(arrays.pop(name), name) for name in finding.constants)
     kinds = {name: onnx.helper.np_dtype_to_tensor_dtype(array.dtype) for name, array in arrays.items()}
     graph.input.extend(onnx.helper.make_tensor_value_info(name, kinds[name], arrays[name].shape) for name in arrays)
     graph.output.append(onnx.helper.make_tensor_value_info("y", kinds["x"], None))
@@ -66,8 +69,17 @@ def torch_answer(finding):
 
 
 def answer(run, finding):
+    """In a process of its own, since some findings are crashes."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
+        try:
+            return process.submit(result_or_error, run, *as_model(finding)).result()
+        except BrokenProcessPool:
+            return "kills its process"
+
+
+def result_or_error(run, model, inputs):
     try:
-        return run(*as_model(finding))
+        return run(model, inputs)
     except Exception as error:
         return "raises: ..." + " ".join(str(error).split())[-150:]
 

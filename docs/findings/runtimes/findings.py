@@ -17,6 +17,7 @@ class Finding(NamedTuple):
     inputs: list[np.ndarray]
     torch: Callable
     nodes: str
+    constants: tuple[str, ...] = ()  # inputs that are part of the model
 
 
 def array(shape, *values, dtype=np.float32):
@@ -96,6 +97,16 @@ FINDINGS = [
         "ceil-extra-window", OV, [array((1, 1, 2), 1, 2)],
         lambda x: F.max_pool1d(x, 1, 2, ceil_mode=True),
         "y = MaxPool <kernel_shape = [1], strides = [2], ceil_mode = 1> (x)",
+    ),
+    Finding(
+        "only-padding-crash", OV, [array((1, 1, 2, 1), 1), array((2, 1, 1, 1), 1), array(2, 5)],
+        lambda x, w, b: F.conv2d(x, w, b, stride=2, padding=1, dilation=2),
+        "y = Conv <strides = [2, 2], pads = [1, 1, 1, 1], dilations = [2, 2]> (x, w, b)", constants=("w", "b"),
+    ),
+    Finding(
+        "many-channels-crash", OV, [array((1, 32770, 1, 2, 2), 1), array((32770, 2, 2, 2, 2), 1)],
+        lambda x, w: F.conv_transpose3d(x, w, stride=2, padding=1, output_padding=1),
+        "y = ConvTranspose <strides = [2, 2, 2], pads = [1, 1, 1, 1, 1, 1], output_padding = [1, 1, 1]> (x, w)",
     ),
     Finding(
         "index-of-lowest", OV, [array((1, 1, 2), 5, 0, dtype=np.uint8)],
