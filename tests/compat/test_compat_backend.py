@@ -34,6 +34,9 @@ KERNELS = """
         return F.pixel_unshuffle(input.mul_(2) / 2, downscale_factor)
 """
 TESTS = """
+    from concurrent.futures import ThreadPoolExecutor
+    from torch.utils.checkpoint import checkpoint
+
     W = torch.randn(4, 4, 3, 3)
 
     class TestRouted(TestCase):
@@ -97,6 +100,22 @@ TESTS = """
         def test_mutation(self):
             self.both(lambda x: F.pixel_unshuffle(x, 2))
 
+        def test_thread(self):
+            with ThreadPoolExecutor() as threads:
+                self.both(lambda x: threads.submit(F.pad, x, (1, 2), value=7).result())
+
+        def test_checkpoint(self):
+            self.both(lambda x: checkpoint(lambda y: F.max_pool2d(y, 2).sin(), x, use_reentrant=False), True)
+
+        def test_recomputation(self):
+            self.both(lambda x: checkpoint(F.avg_pool2d, x, 2, use_reentrant=True), True)
+
+        def test_torchscript(self):
+            self.both(torch.jit.script(torch.nn.MaxPool2d(2)))
+
+        def test_vmap(self):
+            self.both(torch.vmap(torch.nn.MaxPool2d(2)))
+
         def test_unrelated(self):
             self.both(torch.relu)
 """
@@ -131,6 +150,11 @@ def run(folder):
         ("no_kernel_hides_nothing", "failed", "absolute error"),
         ("no_backward", "skipped", "no backward"),
         ("no_counterpart", "skipped", "lp_pool2d"),
+        ("thread", "failed", "absolute error"),
+        ("checkpoint", "passed", ""),
+        ("recomputation", "failed", "x.grad"),
+        ("torchscript", "skipped", "TorchScript"),
+        ("vmap", "skipped", "torch.func"),
         ("crash", "failed", "SIGABRT"),
         ("mutation", "failed", "changed its input"),
     ],
@@ -146,7 +170,7 @@ def test_passes_without_the_backend_are_counted(run):
 
 def test_correct_kernels_pass_the_same_file_under_strict(folder):
     run = opconform_test(folder, "a.py", "--backend", "cpu", "--strict")
-    assert run.code == 0 and "15 passed, 0 failed, 1 skipped" in run.output, run.output
+    assert run.code == 0 and "18 passed, 0 failed, 3 skipped" in run.output, run.output
 
 
 @pytest.mark.parametrize(("backend", "words"), [("kernels.py", "no test sent a call"), ("absent.py", "cannot read")])

@@ -43,6 +43,32 @@ UNITTEST_STYLE = """
             torch.full((64,), torch.inf)
             self.assertLess(torch.empty(64).abs().max(), 1)
 
+        def test_closes_its_output(self):
+            import sys
+            sys.stdout.close()
+
+        def test_vendor_method(self):
+            torch.ones(3).npu().npu_confusion_transpose()
+
+        def test_vendor_package(self):
+            from torch_npu.contrib import transfer_to_npu
+
+        def test_vendor_second_device(self):
+            torch.ones(3).to("npu:1")
+
+        def test_typo(self):
+            torch.ones(3).npu().tranpose()
+
+    def test_helper(left, right):
+        return left == right
+
+    class TestMixin:
+        def test_mixed_in(self):
+            self.assertEqual(self.size, 1)
+
+    class TestMixed(TestMixin, TestCase):
+        size = 1
+
     if __name__ == "__main__":
         SET_UNDER_GUARD = True
         run_tests()
@@ -57,7 +83,8 @@ PYTEST_STYLE = """
             assert F.pad(torch.ones(SIDE, device=device), (n, n)).shape == (5,)
 
     @pytest.mark.skip(reason="not today")
-    def test_marked():
+    @pytest.mark.parametrize("name", ["a::b"])
+    def test_marked(name):
         pass
 """
 UNGUARDED = """
@@ -111,9 +138,16 @@ def run(tmp_path_factory):
         ("test_subtests", "failed", "AssertionError"),
         ("test_guard_ran", "passed", ""),
         ("test_empty_is_finite", "passed", ""),
+        ("test_mismatch", "failed", "it printed:\n<&"),
+        ("test_closes_its_output", "passed", ""),
+        ("test_vendor_method", "skipped", "Tensor.npu_confusion_transpose"),
+        ("test_vendor_package", "skipped", "torch_npu.contrib"),
+        ("test_vendor_second_device", "skipped", "npu:1"),
+        ("test_typo", "failed", "tranpose"),
+        ("test_mixed_in", "passed", ""),
+        ("test_marked[a::b]", "skipped", "not today"),
         ("test_shape[1]", "passed", ""),
         ("test_shape[2]", "failed", "test_plain.py:15"),
-        ("test_marked", "skipped", "not today"),
         ("test_a_abort", "failed", "SIGABRT"),
         ("test_b_exit", "failed", "status 0"),
         ("test_c_interrupt", "failed", "stopped"),
@@ -130,8 +164,9 @@ def test_outcome(run, name, status, words):
 @pytest.mark.sim
 def test_summary(run):
     assert run.code == 1
-    assert run.output.splitlines()[-1].startswith("5 passed, 8 failed, 3 skipped")
+    assert run.output.splitlines()[-1].startswith("7 passed, 9 failed, 6 skipped")
     assert "simulated" in run.output and "\x1b" not in run.output
+    assert "session starts" not in run.output
 
 
 @pytest.mark.sim

@@ -8,6 +8,8 @@ from compat_cli import opconform_test, write
 pytestmark = pytest.mark.sim
 
 PRELUDE = """
+    from concurrent.futures import ThreadPoolExecutor
+
     def pair(*shape, grad=False):
         x = torch.randn(shape)
         return x.clone().requires_grad_(grad), x.npu().requires_grad_(grad)
@@ -67,6 +69,37 @@ WEAK = """
             x, y = pair(1, 2, 4, 4)
             F.avg_pool2d(y, 2)  # finds: no comparison
             self.assertRtolEqual(pool(x), pool(x))
+
+        def test_sized_constructors(self):
+            x, z = torch.Tensor(2, 3, 4, 4), torch.npu.IntTensor(2, 3, 4, 4)
+            later = torch.empty(2, 3, 4, 4)
+            check_close(F.pad(x, (1, 1)), F.pad(x.npu(), (1, 1)))  # finds: uninitialised input
+            check_close(F.pad(z.cpu(), (1, 1)), F.pad(z, (1, 1)))  # finds: uninitialised input
+
+        def test_itself_by_difference(self):
+            _, y = pair(1, 2, 4, 4)
+            assert (pool(y) - pool(y)).abs().max().item() < 1e-5  # finds: self-comparison
+            assert np.abs(pool(y).cpu().numpy() - pool(y).cpu().numpy()).max() < 1e-5  # finds: self-comparison
+
+        def test_module_moved_in_place(self):
+            on_cpu = torch.nn.Conv2d(2, 2, 3)
+            on_npu = on_cpu.npu()
+            on_npu(pair(1, 2, 4, 4)[1]).sum().backward()
+            self.assertRtolEqual(on_cpu.weight.grad.cpu(), on_npu.weight.grad.cpu())  # finds: self-comparison
+
+        def test_result_fetched_and_dropped(self):
+            x, y = pair(1, 2, 4, 4)
+            pool(y).cpu().numpy()
+            self.assertRtolEqual(pool(x).numpy(), pool(x).numpy())  # finds: no comparison
+
+        def test_device_forgotten(self):
+            x, _ = pair(1, 2, 4, 4)
+            self.assertRtolEqual(pool(x), pool(x).cpu())  # finds: no comparison
+
+        def test_vacuous(self):  # finds: no comparison
+            if not torch.npu.is_available():
+                raise unittest.SkipTest("no device")
+            self.assertTrue(True)
 
         def test_empty_loop(self):  # finds: no comparison
             for x in []:
@@ -134,6 +167,73 @@ SOUND = """
             got = F.pad(torch.arange(2.0).npu(), (1, 0))
             self.assertRtolEqual(torch.tensor([0.0, 0, 1]).npu(), got)
 
+        def test_gradient_comes_back_to_the_cpu(self):
+            x = torch.randn(1, 4, 4, requires_grad=True)
+            self.assertRtolEqual(*(torch.autograd.grad(pool(each).square().sum(), x) for each in (x, x.npu())))
+
+        def test_gradients_from_hooks(self):
+            seen = []
+            for x in pair(1, 4, 4, grad=True):
+                x.register_hook(lambda gradient: seen.append(gradient.cpu()))
+                pool(x).sum().backward()
+            self.assertRtolEqual(*seen)
+
+        def test_has_a_gradient(self):
+            _, y = pair(1, 4, 4, grad=True)
+            pool(y).sum().backward()
+            self.assertIsNotNone(y.grad)
+
+        def test_fetched_by_assignment(self):
+            (x, y), got = pair(1, 4, 4), torch.zeros(1, 2, 2)
+            got[:] = pool(y)
+            self.assertRtolEqual(pool(x), got)
+
+        def test_checked_in_a_thread(self):
+            x, y = pair(1, 4, 4)
+            with ThreadPoolExecutor() as threads:
+                threads.submit(lambda: self.assertRtolEqual(pool(x), pool(y).cpu())).result()
+
+        def test_error_caught_by_hand(self):
+            try:
+                pool(torch.ones(1).npu())
+            except Exception:
+                return
+            self.fail("no error")
+
+        def test_warm_up(self):
+            x, y = pair(1, 4, 4)
+            pool(torch.empty(1, 4, 4).npu())
+            self.assertRtolEqual(pool(x), pool(y))
+
+        def test_constructors_with_data(self):
+            for x in (torch.LongTensor([2, 3]), torch.Tensor((2, 3)), torch.zeros(1).new([2, 3])):
+                self.assertEqual(F.pad(x.npu(), (1, 0)).tolist(), [0, 2, 3])
+            self.assertEqual(F.pad(torch.full((4, 4), 127).npu(), (1, 0)).max().item(), 127)
+
+        def test_results_that_differ(self):
+            _, y = pair(1, 4, 4)
+            self.assertFalse(torch.equal(pool(y), F.max_pool2d(y, 2)))
+            self.assertTrue((F.max_pool2d(y, 2) - pool(y) >= 0).all())
+
+        def test_same_last_step_on_the_device(self):
+            x, y = pair(2, 4, 4)
+            self.assertRtolEqual(torch.from_numpy(pool(x).numpy()).npu().sum(0), pool(y).sum(0))
+
+        def test_same_last_step_on_the_cpu(self):
+            x, y = pair(1, 4, 4)
+            self.assertRtolEqual(pool(pool(x)), pool(torch.from_numpy(pool(y).cpu().numpy())))
+
+        def test_transforms(self):
+            x, y = pair(2, 1, 4, 4)
+            for function in (torch.vmap(pool), torch.func.grad(lambda each: pool(each).square().sum())):
+                self.assertRtolEqual(function(x), function(y))
+
+        def test_lazy_and_traced_module(self):
+            (x, y), layer = pair(1, 2, 4, 4), torch.nn.LazyConv2d(2, 3).npu()
+            layer(y)
+            got = torch.jit.trace(layer, torch.randn_like(y))(y)
+            self.assertRtolEqual(layer.cpu()(x), got)
+
         def test_own_check(self):
             x, y = pair(1, 2, 4, 4)
             if (pool(x) - pool(y).cpu()).abs().max() > 1e-5:
@@ -176,6 +276,8 @@ def test_weak_tests_are_reported(tmp_path):
     run = audit(tmp_path, WEAK)
     assert run.code == 1
     assert {status for status, _ in run.tests.values()} == {"strict"}
+    made = re.search(r"made at a\.txt:(\d+)", run.said("test_sized_constructors"))
+    assert "torch.Tensor(" in (tmp_path / "a.txt").read_text().splitlines()[int(made[1]) - 1]
 
 
 def test_sound_tests_stay_green(tmp_path):

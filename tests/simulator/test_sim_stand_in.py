@@ -1,5 +1,6 @@
 import math
 import unittest
+import warnings
 
 import numpy as np
 import pytest
@@ -119,6 +120,11 @@ ONES = torch.ones(3)
         ("assertEqual", ONES, ONES * math.nan, False),
         ("assertEqual", ONES * math.inf, ONES * math.inf, False),
         ("assertEqual", [ONES, ONES], [ONES], False),
+        ("assertEqual", ONES.bool(), ONES.byte(), True),
+        ("assertEqual", (ONES / 10).half().numpy(), [0.1] * 3, True),
+        ("assertWarns", lambda: warnings.warn("old", stacklevel=1), "", True),
+        ("assertWarns", lambda: None, "", False),
+        ("assertNotWarn", lambda: warnings.warn("old", stacklevel=1), "", False),
         ("assertEqual", "ab", "ac", False),
         ("assertNotEqual", ONES, ONES + 1e-6, False),
         ("assertNotEqual", ONES, -ONES, True),

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import io
 import os
 import sys
 import time
 import unittest
 from collections.abc import Generator
-from contextlib import nullcontext
+from contextlib import nullcontext, redirect_stderr, redirect_stdout
 from importlib import import_module
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -20,14 +21,16 @@ import torch
 from opconform import simulator
 from opconform.backends import clock
 from opconform.compat import places
-from opconform.compat.loading import load_module
+from opconform.compat.loading import is_helper, load_module
 from opconform.compat.mode import Watcher
 from opconform.compat.model import Collected, Job, Outcome, Started
 from opconform.compat.routing import Router
 from opconform.compat.strict.audit import Audit
 from opconform.engine.machine import core_count
+from opconform.engine.messages import Refusal
 from opconform.engine.settings import Settings
-from opconform.errors import UsageError, describe_error
+from opconform.errors import describe_error
+from opconform.simulator.lacks import why_lacking
 from opconform.simulator.state import state
 
 _OUTPUT_KEPT = 2000
@@ -40,10 +43,10 @@ def check_stand_in(_: None, settings: Settings) -> None:
 def run_file(_: None, settings: Settings, job: Job, file: str, done: set[str], pipe: Connection, scratch: str) -> None:
     path = Path(os.path.abspath(file))
     places.given_names[str(path)] = file
+    os.environ["SET_NPU_DEVICE"] = str(job.npu or 0)  # what torch_npu's TestCase reads
     if job.npu is None:
         simulator.install()
     else:
-        os.environ["SET_NPU_DEVICE"] = str(job.npu)  # what torch_npu's TestCase reads
         import_module("torch_npu").npu.set_device(job.npu)
     threads = os.environ.get("OMP_NUM_THREADS", "")
     torch.set_num_threads(max(int(threads), 1) if threads.isdecimal() else core_count())
@@ -58,19 +61,32 @@ def run_file(_: None, settings: Settings, job: Job, file: str, done: set[str], p
     sys.dont_write_bytecode = True
     top = Path.cwd() if path.is_relative_to(Path.cwd()) else path.parent
     options = ["-c", os.devnull, f"--rootdir={path.parent}", f"--confcutdir={top}", f"--basetemp={scratch}/tmp"]
-    options += ["-p", "no:cacheprovider", "-p", "no:faulthandler", "--capture=sys", "--assert=plain", "--tb=no"]
+    options += ["-p", "no:cacheprovider", "-p", "no:faulthandler", "--capture=no", "--assert=plain", "--tb=no"]
     clock.start()
-    with Watcher(router, audit) if job.npu is None or router or audit else nullcontext():
+    with Watcher(router, audit).everywhere() if _is_watched(router, audit) else nullcontext():
         code = pytest.main([*options, f"-k {job.keyword}", str(path.parent)], [run])
     if run.refusal:
-        raise UsageError(run.refusal)
-    if code in (pytest.ExitCode.USAGE_ERROR, pytest.ExitCode.INTERNAL_ERROR) and not run.collected:
+        pipe.send(Refusal(run.refusal))
+    elif code in (pytest.ExitCode.USAGE_ERROR, pytest.ExitCode.INTERNAL_ERROR) and not run.collected:
         pipe.send(Outcome(file, "", "failed", run.error or "pytest could not start"))
 
 
+def _is_watched(router: Router | None, audit: Audit | None) -> bool:
+    """A plain run on a real NPU is left entirely alone."""
+    return bool(simulator.is_installed() or router or audit)
+
+
+def _why_skipped(error: BaseException) -> str | None:
+    if isinstance(error, (unittest.SkipTest, pytest.skip.Exception)):
+        return str(error)
+    return why_lacking(error) if simulator.is_installed() else None
+
+
 class _File(pytest.Module):
+    fill_blanks = False
+
     def _getobj(self) -> ModuleType:
-        return load_module(self.path)
+        return load_module(self.path, fill_blanks=self.fill_blanks)
 
 
 class _FileRun:
@@ -82,6 +98,7 @@ class _FileRun:
         self._path, self._file, self._done, self._pipe = path, file, done, pipe
         self._router, self._audit = router, audit
         self._outcome = Outcome(file, "")
+        self._printed = io.BytesIO()
         self.collected = False
         self.refusal = self.error = ""
 
@@ -93,6 +110,11 @@ class _FileRun:
             self.error = f"a conftest.py cannot be loaded: {error}"
             raise
 
+    @pytest.hookimpl(trylast=True)
+    def pytest_configure(self, config: pytest.Config) -> None:
+        """pytest's own report would show among a crash's last output."""
+        config.pluginmanager.unregister(name="terminalreporter")
+
     def pytest_internalerror(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
         self.error = describe_error(excinfo.value)
 
@@ -101,6 +123,7 @@ class _FileRun:
         items: list[pytest.Item] = []
         try:
             module = _File.from_parent(session, path=self._path)
+            module.fill_blanks = _is_watched(self._router, self._audit)
             _ = module.obj
             items += session.genitems(module)
         except (Exception, pytest.skip.Exception, pytest.fail.Exception) as error:
@@ -116,6 +139,10 @@ class _FileRun:
         self.collected = True
         return True
 
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_pycollect_makeitem(self, collector: Any, name: str, obj: Any) -> list[pytest.Item] | None:
+        return [] if isinstance(collector, _File) and is_helper(collector.obj, obj) else None
+
     def pytest_exception_interact(self, node: Any, call: pytest.CallInfo[Any]) -> None:
         if call.when == "collect" and call.excinfo:
             self._send_file_error(call.excinfo.value, node.name)
@@ -123,8 +150,8 @@ class _FileRun:
     def _send_file_error(self, error: BaseException, name: str = "") -> None:
         if name in self._done:
             return
-        if isinstance(error, (unittest.SkipTest, pytest.skip.Exception)):
-            self._pipe.send(Outcome(self._file, name, "skipped", str(error)))
+        if (reason := _why_skipped(error)) is not None:
+            self._pipe.send(Outcome(self._file, name, "skipped", reason))
         else:
             reason = f"cannot be loaded: {describe_error(error)}"
             self._pipe.send(Outcome(self._file, name, "failed", reason, places.users_traceback(error)))
@@ -135,7 +162,10 @@ class _FileRun:
         self._pipe.send(Started(outcome.name))
         clock.start()
         began = time.perf_counter()
-        with self._audit.watching() if self._audit else nullcontext():
+        # Each test has a stream of its own. Under pytest's capture, one that closed it would fail all the rest.
+        self._printed = io.BytesIO()
+        stream = io.TextIOWrapper(self._printed, "utf-8", "backslashreplace", write_through=True)
+        with redirect_stdout(stream), redirect_stderr(stream), self._audit.watching() if self._audit else nullcontext():
             result = yield
         outcome.seconds = time.perf_counter() - began
         # These are kept apart from exceptions, which the test may have caught.
@@ -168,13 +198,15 @@ class _FileRun:
                 outcome.reason = report.longrepr[2].removeprefix("Skipped: ")
         elif call.excinfo is None:
             outcome.status, outcome.reason = "failed", str(report.longrepr)
+        elif reason := _why_skipped(call.excinfo.value):
+            outcome.status, outcome.reason = "skipped", reason
         else:
             error = call.excinfo.value
             outcome.status, outcome.details = "failed", places.users_traceback(error)
             outcome.reason = describe_error(error)
             if isinstance(error, pytest.FixtureLookupError):
                 outcome.reason = f"fixture {error.argname!r} not found"
-            if printed := (report.capstdout + report.capstderr).strip():
+            if not self._printed.closed and (printed := self._printed.getvalue().decode(errors="replace").strip()):
                 outcome.details += f"\nit printed:\n{printed[-_OUTPUT_KEPT:]}"
         return report
 

@@ -7,6 +7,7 @@ import sys
 import traceback
 from functools import cache
 from pathlib import Path
+from threading import main_thread
 from types import FrameType
 
 import torch
@@ -31,11 +32,15 @@ def place_at(file: str, line: int | None) -> Place:
 
 
 def here() -> Place:
-    """The innermost line of the user's code."""
-    frame: FrameType | None = sys._getframe(1)
+    """The innermost line of the user's code. A thread that has none works for the main thread's."""
+    frame = _users_frame(sys._getframe(1)) or _users_frame(sys._current_frames().get(main_thread().ident or 0))
+    return place_at(frame.f_code.co_filename, frame.f_lineno) if frame else Place("?", 0)
+
+
+def _users_frame(frame: FrameType | None) -> FrameType | None:
     while frame is not None and not is_users(frame.f_code.co_filename):
         frame = frame.f_back
-    return place_at(frame.f_code.co_filename, frame.f_lineno) if frame else Place("?", 0)
+    return frame
 
 
 def users_traceback(error: BaseException) -> str:

@@ -88,8 +88,9 @@ def _totals(outcomes: list[Outcome]) -> dict[str, str]:
 
 
 def _testcase(outcome: Outcome) -> Element:
-    owner, _, name = outcome.id.rpartition("::")
-    case = Element("testcase", classname=printable(owner or name), name=printable(name), time=f"{outcome.seconds:.3f}")
+    classes = outcome.name.partition("[")[0].split("::")[:-1]  # a parameter may hold "::" too
+    owner, name = "::".join([outcome.file, *classes]), outcome.name.split("::", len(classes))[-1] or outcome.file
+    case = Element("testcase", classname=printable(owner), name=printable(name), time=f"{outcome.seconds:.3f}")
     if tag := _tag(outcome):
         findings = list(map(_finding, outcome.findings))
         by_strict = bool(findings) and outcome.status != "failed"

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import builtins
 import os
-import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from multiprocessing.connection import Connection
 from typing import Any
@@ -17,12 +16,11 @@ from torch import Tensor
 from opconform.cases.model import GRADIENT, Arguments, Call
 from opconform.cases.vocabulary import NPU_FORMATS
 from opconform.compat.model import Reply, Request
-from opconform.compat.values import tensors_in
+from opconform.compat.values import in_families, tensors_in
 from opconform.errors import CaseError
 from opconform.intercept import describe_call
+from opconform.simulator.internals import unobserved
 
-#: Names of the five families. A call of one that is not recognised cannot be sent anywhere.
-_FAMILIES = re.compile(r"conv(?!ert)|pool|pad\dd|group_norm|upsample|interpolate|grid_sampl|affine_grid|^pad$")
 _SPECIAL_FORMATS = {code: name for name, code in NPU_FORMATS.items() if name not in ("nchw", "nd", "ncdhw")}
 
 OnNpu = Callable[[Arguments], Any]
@@ -48,9 +46,9 @@ class Router:
         self._calls, self._gaps, self._faults = 0, [], []
         return record
 
-    def passed_by(self, name: str) -> None:
-        if _FAMILIES.search(name):
-            self.lacks(f"this call of {name} has no counterpart among the operators that a backend takes")
+    def passed_by(self, name: str, why: str = "has no counterpart among the operators that a backend takes") -> None:
+        if in_families(name):
+            self.lacks(f"this call of {name} {why}")
 
     def lacks(self, reason: str) -> None:
         self._gaps.append(f"not run on {self._name}: {reason}")
@@ -63,6 +61,21 @@ class Router:
         except (CaseError, _Unsupported) as error:
             self.lacks(str(error))
         return on_npu(args)
+
+    def gradients(
+        self, call: Call, on_npu: OnNpu, tensors: dict[str, Tensor], wrt: tuple[str, ...], incoming: Tensor
+    ) -> Sequence[Tensor]:
+        differentiable = torch.is_grad_enabled()
+        try:
+            if differentiable:
+                raise _Unsupported(f"the gradient of {call.op} with create_graph=True")
+            return self.ask(call, {**tensors, GRADIENT: incoming}, wrt)
+        except _Unsupported as error:
+            self.lacks(str(error))
+        with torch.enable_grad():
+            aliases = {name: tensor.view_as(tensor) for name, tensor in tensors.items()}
+            output = tensors_in(on_npu({**call.args, **aliases}))[0]
+        return torch.autograd.grad(output, [aliases[name] for name in wrt], incoming, None, differentiable)
 
     def ask(self, call: Call, tensors: dict[str, Tensor], wrt: tuple[str, ...] = ()) -> list[Tensor]:
         views = {name: (tuple(tensor.shape), tensor.stride()) for name, tensor in tensors.items()}
@@ -97,19 +110,10 @@ class _Routed(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor, *_: Any) -> Any:
         router, call, on_npu = ctx.route
-        tensors = dict(zip(call.tensors, ctx.saved_tensors))
+        tensors = dict(zip(call.tensors, ctx.saved_tensors))  # a checkpoint recomputes here, and must be seen to
         wrt = tuple(name for name, needed in zip(tensors, ctx.needs_input_grad[3:]) if needed)
-        differentiable = torch.is_grad_enabled()
-        try:
-            if differentiable:
-                raise _Unsupported(f"the gradient of {call.op} with create_graph=True")
-            gradients = router.ask(call, {**tensors, GRADIENT: gradient}, wrt)
-        except _Unsupported as error:
-            router.lacks(str(error))
-            with torch.enable_grad():
-                aliases = {name: tensor.view_as(tensor) for name, tensor in tensors.items()}
-                output = tensors_in(on_npu({**call.args, **aliases}))[0]
-            gradients = torch.autograd.grad(output, [aliases[name] for name in wrt], gradient, None, differentiable)
+        with unobserved():
+            gradients = router.gradients(call, on_npu, tensors, wrt, gradient)
         return None, None, None, *map(dict(zip(wrt, gradients)).get, tensors)
 
 

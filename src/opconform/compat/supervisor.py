@@ -90,6 +90,8 @@ class Supervisor:
                 while (message := _next_message(child, ours)) is not None:
                     if isinstance(message, Request):
                         ours.send(self._relay(message))
+                    elif isinstance(message, Refusal):
+                        raise UsageError(message.reason)
                     elif isinstance(message, Collected):
                         remaining = set(message.names)
                     elif isinstance(message, Started):
@@ -141,7 +143,7 @@ def _next_message(child: Child, pipe: Connection) -> Any:
             if pipe.poll():
                 break
             if isinstance(answer := child.receive(), Refusal):
-                raise UsageError(answer.reason)
+                raise Lost(answer.reason, hung=False, in_reference=False)
             return None
         child.watch()
         wait([pipe, child.connection], TICK)

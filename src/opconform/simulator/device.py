@@ -28,6 +28,7 @@ def register(module: ModuleType) -> None:
     _register_kernels()
     _patch_storages()
     internals.print_through_cpu(DEVICE_TYPE)
+    internals.allow_on_lazy_parameters(getattr(Tensor, DEVICE_TYPE))
     # torch would ask the device for pinned memory. Every transfer is synchronous, so any memory will do.
     Tensor.pin_memory = lambda self, device=None: self.clone()  # type: ignore[method-assign]
     if hasattr(os, "register_at_fork"):

@@ -12,6 +12,7 @@ from torch import Tensor, UntypedStorage
 
 from opconform.simulator import internals
 from opconform.simulator.kernels import Kernel, host_kernel
+from opconform.simulator.lacks import ONE_DEVICE
 from opconform.simulator.memory import CPU, DEVICE_TYPE, follow, host_storage, to_device, to_host
 from opconform.simulator.state import state
 
@@ -25,7 +26,8 @@ def is_view(schema: torch.FunctionSchema) -> bool:
 
 
 def run(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return _kernel_for(operator)(*args, **kwargs)
+    with internals.unobserved():
+        return _kernel_for(operator)(*args, **kwargs)
 
 
 @cache
@@ -35,7 +37,15 @@ def _kernel_for(operator: Any) -> Kernel:
         return partial(internals.call_cpu_kernel, operator)
     if schema.name == "aten::record_stream":
         return lambda tensor, stream: None
-    return _DeviceKernel(operator, schema)
+    kernel = _DeviceKernel(operator, schema)
+    return partial(_traceable, kernel) if operator is torch.ops.aten.convolution.default else kernel
+
+
+def _traceable(convolution: Kernel, *args: Any) -> Any:
+    """`torch.jit.trace` records no `convolution`, only the `_convolution` that it expects below it."""
+    return (
+        torch.ops.aten._convolution(*args, False, False, True, True) if internals.is_tracing() else convolution(*args)
+    )
 
 
 class _DeviceKernel:
@@ -50,6 +60,8 @@ class _DeviceKernel:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         state.initialize()
         self._show_faults()
+        if state.observer:
+            state.observer(self.name)
         if self.name == "_to_copy":
             _restrict_conversion(args[0], kwargs)
         stays = _take_device(kwargs)
@@ -139,7 +151,7 @@ def _take_device(kwargs: dict[str, Any]) -> bool:
 
 def check_index(index: int) -> None:
     if index != 0:
-        raise RuntimeError(f"invalid device {DEVICE_TYPE}:{index}: the simulator has one device")
+        raise RuntimeError(f"invalid device {DEVICE_TYPE}:{index}: {ONE_DEVICE}")
 
 
 def _restrict_conversion(source: Tensor, options: dict[str, Any]) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from functools import cache
 from operator import attrgetter
 from types import ModuleType
@@ -18,6 +19,7 @@ _REQUIRED = (
     "utils.backend_registration._setup_privateuseone_for_python_backend",
     "_C._acc.create_empty_tensor",
     "_C._acc.DeviceGuard",
+    "_C.DisableTorchFunction",
     "_C._construct_storage_from_data_pointer",
     "_C._dispatch_get_registrations_for_dispatch_key",
     "_C._get_schema",
@@ -84,6 +86,19 @@ def print_through_cpu(device_type: str) -> None:
     _torch._tensor_str._tensor_str = lambda tensor, indent: format_values(
         tensor.cpu() if tensor.device.type == device_type else tensor, indent
     )
+
+
+def allow_on_lazy_parameters(method: Callable[..., Any]) -> None:
+    _torch.nn.parameter.UninitializedTensorMixin._allowed_methods.append(method)
+
+
+def is_tracing() -> bool:
+    return _torch.jit.is_tracing()
+
+
+def unobserved() -> AbstractContextManager[None]:
+    """Hides calls from torch function modes, which see nothing of a real device's kernels."""
+    return _torch._C.DisableTorchFunction()
 
 
 def storage_over(memory: UntypedStorage, device: torch.device) -> UntypedStorage:

@@ -44,7 +44,7 @@ def publish() -> ModuleType:
         setattr(torch.Tensor, name, method)
 
     _add(f"{NAME}._C", _npu_getOption=_get_option, _npu_setOption=runtime.set_option)
-    _add(f"{NAME}.npu", **_contents(runtime), **{name: partial(_typed_tensor, name) for name in _TENSOR_TYPES})
+    _add(f"{NAME}.npu", **_contents(runtime), **{name: _typed_tensor(name) for name in _TENSOR_TYPES})
     sys.modules["torch.npu.amp"] = _add(
         f"{NAME}.npu.amp", autocast=_autocast, GradScaler=partial(torch.GradScaler, "npu")
     )
@@ -82,8 +82,12 @@ def _autocast(enabled: bool = True, dtype: torch.dtype = torch.float16, cache_en
     return torch.autocast("npu", dtype, enabled, cache_enabled)
 
 
-def _typed_tensor(name: str, *args: Any) -> torch.Tensor:
-    return getattr(torch, name)(*args).to("npu")
+def _typed_tensor(name: str) -> Callable[..., torch.Tensor]:
+    def make(*args: Any) -> torch.Tensor:
+        return getattr(torch, name)(*args).to("npu")
+
+    make.__name__ = name
+    return make
 
 
 def _get_option(name: str) -> bytes | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from opconform.simulator.settings import Settings
@@ -28,6 +29,8 @@ class State:
     warned: set[str] = field(default_factory=set)
     #: Why calls were skipped, for a test runner to read: the test may have caught the exception.
     missing: list[str] = field(default_factory=list)
+    #: Is told the name of each aten operator that the device computes.
+    observer: Callable[[str], None] | None = None
 
     def switch(self, option: str, on: bool) -> None:
         self.options[option] = "enable" if on else "disable"

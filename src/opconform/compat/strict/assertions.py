@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import re
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -51,6 +52,8 @@ def listening(listener: Listener) -> Iterator[None]:
             caller = caller.f_back
         if caller is None or not is_users(caller.f_code.co_filename):
             return None
+        if caller.f_lineno in _vacuous_lines(caller.f_code.co_filename):
+            return None
         listener.inside(True)
         names = [name for name in code.co_varnames[: code.co_argcount] if name not in ("self", "cls")]
         tell = listener.assertion if role == "assertion" else listener.predicate
@@ -68,12 +71,14 @@ def listening(listener: Listener) -> Iterator[None]:
             listener.inside(False)
         return on_return
 
-    before = sys.gettrace()
+    before, in_threads = sys.gettrace(), threading.gettrace()
     sys.settrace(on_call)
+    threading.settrace(on_call)
     try:
         yield
     finally:
         sys.settrace(before)
+        threading.settrace(in_threads)
 
 
 def _role(code: CodeType) -> str | None:
@@ -87,24 +92,52 @@ def _role_in(file: str, name: str) -> str | None:
     return "assertion" if _ASSERTION.fullmatch(name) else "predicate" if name in _PREDICATES else None
 
 
+def _nodes(file: str) -> Iterator[ast.AST]:
+    try:
+        return ast.walk(ast.parse(Path(file).read_bytes()))
+    except (OSError, SyntaxError, ValueError):
+        return iter(())
+
+
 @cache
 def _checking_lines(file: str) -> frozenset[int]:
-    try:
-        tree = ast.parse(Path(file).read_bytes())
-    except (OSError, SyntaxError, ValueError):
-        return frozenset()
+    """Each `assert`, and each branch that leads to a failure or steers round one."""
     lines: set[int] = set()
-    for node in ast.walk(tree):
+    for node in _nodes(file):
         if isinstance(node, ast.Assert) and not isinstance(node.test, ast.Constant):
             lines.update(range(node.lineno, (node.end_lineno or node.lineno) + 1))
         elif isinstance(node, (ast.If, ast.Try)) and any(map(_can_fail, ast.walk(node))):
             lines.update(range(node.lineno, node.body[0].lineno + 1))
+        elif isinstance(body := getattr(node, "body", None), list) and body and _can_fail(body[-1]):
+            branches = [each for part in body for each in ast.walk(part) if isinstance(each, (ast.If, ast.Try))]
+            lines.update(line for each in branches for line in range(each.lineno, each.body[0].lineno + 1))
     return frozenset(lines)
 
 
+@cache
+def _vacuous_lines(file: str) -> frozenset[int]:
+    """Those that hold only an assertion such as `assertTrue(True)`."""
+    calls = [node for node in _nodes(file) if isinstance(node, ast.Call) and _ASSERTION.fullmatch(_name(node))]
+    vacuous = [call for call in calls if _name(call) == "assertTrue" and _truth(call) is True]
+    return frozenset({call.lineno for call in vacuous} - {call.lineno for call in calls if call not in vacuous})
+
+
+def _name(node: ast.AST | None) -> str:
+    node = node.func if isinstance(node, ast.Call) else node
+    return getattr(node, "attr", getattr(node, "id", ""))
+
+
+def _truth(call: ast.Call) -> bool | None:
+    """Of its first argument, if that is a literal."""
+    return bool(call.args[0].value) if call.args and isinstance(call.args[0], ast.Constant) else None
+
+
 def _can_fail(node: ast.AST) -> bool:
+    if isinstance(node, ast.Expr):
+        return _can_fail(node.value)
     if isinstance(node, ast.Call):
-        return bool(_FAILS.fullmatch(getattr(node.func, "attr", getattr(node.func, "id", ""))))
+        refuted = (_name(node), _truth(node)) in (("assertTrue", False), ("assertFalse", True))
+        return refuted or bool(_FAILS.fullmatch(_name(node)))
     if isinstance(node, ast.Assert):
         return isinstance(node.test, ast.Constant) and not node.test.value
-    return isinstance(node, ast.Raise)
+    return isinstance(node, ast.Raise) and _name(node.exc) != "SkipTest"

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Callable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -20,34 +21,31 @@ from opconform.compat import blanks, places
 from opconform.compat.model import Finding, Place
 from opconform.compat.strict.assertions import Listener, listening
 from opconform.compat.strict.bounds import JudgedCall, run_tapped
-from opconform.compat.strict.provenance import Origins, Provenance, origins_of
-from opconform.compat.values import is_on_npu
+from opconform.compat.strict.comparisons import ARRAYS, Comparisons, holds_values, is_sequence
+from opconform.compat.strict.inputs import Inputs
+from opconform.compat.strict.provenance import Provenance, origins_of
+from opconform.compat.values import in_backward, in_families, is_on_npu, tensors_in
 from opconform.engine.settings import Settings
 from opconform.errors import CaseError
 from opconform.numerics.allowances import TF32, Allowances
 
 _ASSERTS_EQUALITY = re.compile(r"(?!.*Not).*(equal|close)", re.IGNORECASE)
+#: These ask what an object is, and look at none of its values.
+_ASSERTS_IDENTITY = re.compile(r"assert(Not)?Is.*")
 _COMPARISONS = ("equal", "allclose", "isclose", "eq", "__eq__")
 _DIFFERENCES = ("sub", "__sub__")
 _READS = (*_COMPARISONS, "item", "tolist", "numpy", "__array__", "__bool__", "__float__", "__int__")
-_ARRAYS = (Tensor, np.ndarray)
 
 
 @dataclass
 class _Record:
     """One test's doings."""
 
+    comparisons: Comparisons
     #: Findings by the bounds, which stand even if the test fails.
     wrong: list[Finding] = field(default_factory=list)
-    #: Findings about inputs, which matter only if the test looks at values.
-    weak_inputs: list[Finding] = field(default_factory=list)
+    inputs: Inputs = field(default_factory=Inputs)
     weak_checks: list[Finding] = field(default_factory=list)
-    constant: dict[str, Finding] = field(default_factory=dict)
-    #: Operators that were given varied values at least once.
-    varied: set[str] = field(default_factory=set)
-    both_on_device: list[tuple[Place, Origins, Origins]] = field(default_factory=list)
-    #: Whether it compared arrays of which neither is known to come from the device.
-    lost_track: bool = False
     checks: bool = False
     #: Whether a check was given values, or a truth value that may stand for some.
     asserts_values: bool = False
@@ -56,12 +54,18 @@ class _Record:
     #: The first call of an operator on the device, and whether any value came back from there.
     first_call: tuple[Place, str] | None = None
     reads_device: bool = False
+    #: The numbers of its operators' results.
+    results: set[int] = field(default_factory=set)
+    sizes_in_numpy: set[int] = field(default_factory=set)
+    runs_backward: bool = False
 
 
 class Audit(Listener):
     def __init__(self, settings: Settings, *, on_hardware: bool) -> None:
         self._settings, self._on_hardware = settings, on_hardware
-        self._provenance, self._record = Provenance(), _Record()
+        self._provenance = Provenance(lambda left, right: self._record.comparisons.add_if_agreeing(left, right))
+        self._record = _Record(Comparisons(self._provenance))
+        self._judging = threading.RLock()
         self._backward_passes: list[tuple[JudgedCall, Tensor, dict[str, Tensor]]] = []
         blanks.watch_numpy()
 
@@ -72,17 +76,25 @@ class Audit(Listener):
 
     def run(self, op: str, args: Arguments, run: Callable[[Arguments], Any]) -> Any:
         """Make one call of an operator on the device, and judge it."""
-        if self._on_hardware and torch.is_autocast_enabled("npu"):  # it computes in another dtype than it is given
-            return run(args)
-        try:
-            judged = JudgedCall(op, args, self._current_settings(), places.here())
-        except CaseError:
-            return run(args)
-        result = run_tapped(run, args, partial(self._queue_backward, judged))
-        self._record.wrong += filter(None, [judged.forward(result)])
-        self._record.first_call = self._record.first_call or (judged.place, op)
-        self._inspect_inputs(judged)
+        judged = self._prepare(op, args)
+        result = run_tapped(run, args, partial(self._queue_backward, judged)) if judged else run(args)
+        self._provenance.follow(op, tensors_in(list(args.values())), result, ours=True)
+        if judged:
+            with self._judging:
+                record, number = self._record, max(origins_of(result), default=-1)
+                record.wrong += filter(None, [judged.forward(result)])
+                record.first_call = record.first_call or (judged.place, op)
+                record.results.add(number)
+                record.inputs.forward(judged, number)
         return result
+
+    def _prepare(self, op: str, args: Arguments) -> JudgedCall | None:
+        if self._on_hardware and torch.is_autocast_enabled("npu"):  # it computes in another dtype than it is given
+            return None
+        try:
+            return JudgedCall(op, args, self._current_settings(), places.here())
+        except CaseError:
+            return None
 
     def _current_settings(self) -> Settings:
         """HF32 is on by default, and is the test's own choice."""
@@ -95,43 +107,46 @@ class Audit(Listener):
 
     def _judge_backward_passes(self) -> None:
         """Once autograd has finished, so that the reference does not run inside it."""
-        while self._backward_passes:
-            judged, incoming, gradients = self._backward_passes.pop(0)
-            self._record.wrong += filter(None, [judged.backward(incoming, gradients)])
-            if not self._is_uninitialised(judged, "incoming gradient", incoming) and not _is_constant(incoming):
-                self._record.varied.add(judged.call.op)
+        with self._judging:
+            while self._backward_passes and not in_backward():
+                judged, incoming, gradients = self._backward_passes.pop(0)
+                self._record.wrong += filter(None, [judged.backward(incoming, gradients)])
+                self._record.inputs.backward(judged, incoming)
+                self._record.runs_backward = True
 
-    def _inspect_inputs(self, judged: JudgedCall) -> None:
-        op, (name, values) = judged.call.op, next(iter(judged.inputs.items()))
-        if any(self._is_uninitialised(judged, *each) for each in judged.inputs.items()) or values.numel() < 2:
-            return
-        if not _is_constant(values):
-            self._record.varied.add(op)
-            return
-        message = f"every element of {op}'s {name} is {values.flatten()[0].item():g}"
-        message += ", so a kernel that reads the wrong elements passes"
-        self._record.constant.setdefault(op, Finding(judged.place, "constant input", message))
-
-    def _is_uninitialised(self, judged: JudgedCall, name: str, values: Tensor) -> bool:
-        if made := blanks.made_at(values):
-            message = f"{judged.call.op}'s {name} is memory from empty() at {made} that was never written"
-            self._record.weak_inputs.append(Finding(judged.place, "uninitialised input", message))
-        return made is not None
-
-    def saw(self, name: str, operands: list[Tensor], result: Any, *, ours: bool) -> Any:
-        """Hear of any torch call, and return its result."""
-        self._judge_backward_passes()
-        if name in _READS or (isinstance(result, Tensor) and not is_on_npu(result)):
-            self._record.reads_device |= any(map(is_on_npu, operands))
-        if self._provenance.resting:
+    def saw(self, name: str, operands: list[Tensor], result: Any, *, ours: bool = False) -> Any:
+        """Hear of any other torch call, and return its result."""
+        if name in ("backward", "grad"):
+            self._judge_backward_passes()
+        record, provenance = self._record, self._provenance
+        on_device = any(map(is_on_npu, operands))
+        target = operands[0] if name == "__setitem__" else result
+        if name in _READS or (isinstance(target, Tensor) and not is_on_npu(target)):
+            record.reads_device |= on_device
+            provenance.read |= origins_of(operands)
+        elif operands and not on_device and isinstance(target, Tensor) and target.grad_fn:
+            record.reads_device = True  # its gradient comes back to the CPU unseen
+        if provenance.resting:
             return result
-        self._record.reads_values |= name in _READS
-        if len(operands) == 2:
-            is_difference = name in _DIFFERENCES and not any(map(is_on_npu, operands))
-            if name in _COMPARISONS or (is_difference and all(map(origins_of, operands))):
-                self._compare_origins(*operands)
-                return result
-        return self._provenance.follow(name, operands, result, ours=ours)
+        record.reads_values |= name in _READS
+        if isinstance(result, np.ndarray) and origins_of(operands):
+            record.sizes_in_numpy.add(result.size)
+        elif in_families(name) and operands and operands[0].numel() in record.sizes_in_numpy:
+            record.comparisons.has_others = True  # the input may be that result, back from NumPy
+        if len(operands) == 2 and self._is_comparison(name, operands, result):
+            provenance.read |= origins_of(operands)
+            return result
+        return provenance.follow(name, operands, result, ours=ours)
+
+    def _is_comparison(self, name: str, operands: list[Tensor], result: Any) -> bool:
+        sides = [origins_of(each) for each in operands]
+        if name in _DIFFERENCES and all(sides):
+            if any(map(is_on_npu, operands)) and not all(max(side) in self._provenance.ours for side in sides):
+                return False  # a step of an optimiser, say
+            return self._record.comparisons.add_if_agreeing(*operands)
+        if name in _COMPARISONS and not (all(sides) and result is False):  # such a test wants them to differ
+            self._record.comparisons.add(*operands)
+        return name in _COMPARISONS
 
     def inside(self, within: bool) -> None:
         self._provenance.resting = within
@@ -141,13 +156,16 @@ class Audit(Listener):
 
     def predicate(self, name: str, arguments: list[Any]) -> None:
         self._record.reads_values = True
+        self._provenance.read |= origins_of(arguments)
         if len(arguments) > 1:
-            self._compare_origins(*arguments[:2])
+            comparisons = self._record.comparisons
+            (comparisons.add_if_agreeing if all(map(origins_of, arguments[:2])) else comparisons.add)(*arguments[:2])
 
     def assertion(self, name: str, arguments: list[Any]) -> None:
-        record, subjects = self._record, arguments[:2]
+        record, subjects = self._record, [] if _ASSERTS_IDENTITY.fullmatch(name) else arguments[:2]
         record.checks = True
-        record.asserts_values |= "gradcheck" in name or any(map(_holds_values, subjects))
+        self._provenance.read |= origins_of(subjects)
+        record.asserts_values |= "gradcheck" in name or any(map(holds_values, subjects))
         record.asserts_truth |= any(isinstance(each, (int, list, np.generic)) for each in subjects)
         if len(subjects) == 2 and _ASSERTS_EQUALITY.match(name):
             self._compare(name, *subjects)
@@ -155,10 +173,10 @@ class Audit(Listener):
             self._provenance.vouched |= origins_of(subjects)
 
     def _compare(self, name: str, left: Any, right: Any) -> None:
-        if isinstance(left, _ARRAYS) and left is right and not origins_of(left):
+        if isinstance(left, ARRAYS) and left is right and not origins_of(left):
             self._weak_check("self-comparison", f"{name} compares a value with itself")
-        elif not (_is_sequence(left) and _is_sequence(right)):
-            self._compare_origins(left, right)
+        elif not (is_sequence(left) and is_sequence(right)):
+            self._record.comparisons.add(left, right)
         else:
             if len(left) != len(right) and name == "assertRtolEqual":
                 message = f"{name} is given {len(left)} and {len(right)} items, and ignores the extra ones"
@@ -171,18 +189,10 @@ class Audit(Listener):
     def _weak_check(self, kind: str, message: str) -> None:
         self._record.weak_checks.append(Finding(places.here(), kind, message))
 
-    def _compare_origins(self, left: Any, right: Any) -> None:
-        ours, theirs = origins_of(left), origins_of(right)
-        if not (ours and theirs):
-            self._provenance.vouched |= ours | theirs
-            self._record.lost_track |= not (ours or theirs) and isinstance(left, _ARRAYS) and left is not right
-        elif not (ours < theirs or theirs < ours):  # a result against its own input is a round trip
-            self._record.both_on_device.append((places.here(), ours, theirs))
-
     def take_findings(self, test: Any, *, passed: bool) -> list[Finding]:
         """At the end of a test: one finding of each kind for each line."""
         self._judge_backward_passes()
-        record, self._record = self._record, _Record()
+        record, self._record = self._record, _Record(Comparisons(self._provenance))
         findings = record.wrong + (self._weaknesses(record, test) if passed else [])
         firsts = {(each.place, each.kind): each for each in reversed(findings)}
         return [each for each in dict.fromkeys(findings) if firsts[each.place, each.kind] == each]
@@ -190,35 +200,18 @@ class Audit(Listener):
     def _weaknesses(self, record: _Record, test: Any) -> list[Finding]:
         findings = list(record.weak_checks)
         if record.asserts_values or (record.asserts_truth and record.reads_values):
-            findings += record.weak_inputs
-            findings += [finding for op, finding in record.constant.items() if op not in record.varied]
-        vouched = self._provenance.vouched
-        for place, left, right in [] if record.lost_track else record.both_on_device:
-            if vouched.isdisjoint((max(left), max(right))) and (left != right or max(left) in self._provenance.ours):
-                message = "the device is compared with itself: both sides are its results, so a shared fault passes"
-                findings.append(Finding(place, "self-comparison", message))
+            findings += record.inputs.findings(self._provenance.read)
+        findings += record.comparisons.findings()
         if record.first_call and record.asserts_values and not (record.reads_device or findings):
             place, op = record.first_call
             message = f"the test compares nothing from the device: the result of {op} is never read"
             findings.append(Finding(place, "no comparison", message))
+        if (on_cpu := record.comparisons.both_on_cpu) and not (record.comparisons.has_others or findings):
+            is_dropped = record.results and not (record.results & self._provenance.vouched or record.runs_backward)
+            if record.checks and (is_dropped or not record.reads_device):
+                message = "the test compares nothing from the device: both sides were computed on the CPU"
+                findings.append(Finding(on_cpu, "no comparison", message))
         if not record.checks and (code := getattr(inspect.unwrap(test), "__code__", None)):
             place = places.place_at(code.co_filename, code.co_firstlineno)
             findings.append(Finding(place, "no comparison", "the test compares nothing: no assertion ran"))
         return findings
-
-
-def _is_sequence(value: Any) -> bool:
-    return isinstance(value, Sequence) and not isinstance(value, (str, bytes))
-
-
-def _holds_values(value: Any) -> bool:
-    """As opposed to a shape, a dtype or a device."""
-    return any(map(_holds_values, value)) if _is_sequence(value) else isinstance(value, (*_ARRAYS, float, np.floating))
-
-
-def _is_constant(values: Tensor) -> bool:
-    """A tensor full of NaN or of an infinity is there on purpose."""
-    if values.numel() == 0:
-        return False
-    low, high = values.aminmax()
-    return bool(low == high and low.isfinite())

@@ -21,6 +21,7 @@ from opconform.intercept import describe_call
 from opconform.ops.base import INDICES, OUTPUT, Operands
 from opconform.ops.registry import OPS
 from opconform.reports.text import describe_worst
+from opconform.simulator.internals import unobserved
 from opconform.specs import replace_call
 from opconform.specs.cost import call_cost
 
@@ -103,7 +104,8 @@ class _Tap(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> Any:
-        ctx.report(gradients)
+        with unobserved():
+            ctx.report(gradients)
         return None, *gradients
 
 

@@ -1,11 +1,14 @@
 """Follows which values are results of the device, through copies, casts and NumPy.
 
 A value's origins are the device's computations behind it, numbered in order. Tensors keep them on their storage.
+A value with none may be a reference: what one of our operators gave on the CPU, or something made only of such.
 """
 
 from __future__ import annotations
 
 import re
+import threading
+from collections.abc import Callable
 from itertools import count
 from typing import Any
 
@@ -13,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from opconform.compat.values import is_on_npu, tensors_in
+from opconform.compat.values import in_families, is_on_npu, tensors_in
 
 Origins = frozenset[int]
 NONE: Origins = frozenset()
@@ -31,15 +34,31 @@ _TO_PYTHON = ("item", "tolist", "__bool__", "__float__", "__int__")
 _ANCESTORS_KEPT = 256
 
 
+class _Thread(threading.local):
+    resting = False
+
+
 class Provenance:
-    def __init__(self) -> None:
-        self._numbers = count()
+    def __init__(self, on_comparison: Callable[[Any, Any], bool] = lambda left, right: False) -> None:
+        self._numbers, self._thread = count(), _Thread()
+        self._names: dict[int, str] = {}
+        #: Hears of NumPy's `==` and `-` between two results of the device, and says if it is a comparison.
+        self.on_comparison = on_comparison
+        #: Results that the test looked at, or that lie behind one.
+        self.read: set[int] = set()
         #: Results that met something other than the device, or went where they cannot be followed.
         self.vouched: set[int] = set()
-        #: Results of our operators.
+        #: Results of our operators, and gradients.
         self.ours: set[int] = set()
-        #: Set while an assertion runs, whose own arithmetic vouches for nothing.
-        self.resting = False
+
+    @property
+    def resting(self) -> bool:
+        """Set while this thread runs an assertion, whose own arithmetic vouches for nothing."""
+        return self._thread.resting
+
+    @resting.setter
+    def resting(self, resting: bool) -> None:
+        self._thread.resting = resting
 
     def follow(self, name: str, operands: list[Tensor], result: Any, *, ours: bool) -> Any:
         """Mark what a torch call returned, and return it."""
@@ -48,49 +67,72 @@ class Provenance:
             return _Traced.of(result, inherited, self) if inherited else result
         if name in _TO_PYTHON:
             self.vouched |= inherited
+        if name == "__setitem__":
+            _mark(operands[0], inherited)
         parts = [part for part in tensors_in(result) if part.layout == torch.strided]
         writes = name.endswith("_") and not name.endswith("__")
         if name in ("grad", "_grad"):
             for part in parts:
                 if is_on_npu(part) and not origins_of(part):
-                    _mark(part, frozenset({next(self._numbers)}))
+                    _mark(part, self._descend(name, NONE, ours=True))
             return result
         if not (writes or ours):  # views have their origins already
             parts = [part for part in parts if not any(_storage(part) is _storage(each) for each in operands)]
         if not parts or not operands:
             return result
+        origins, reference = NONE, False
         if name == "copy_":
-            origins = origins_of(operands[1:])
+            origins, reference = origins_of(operands[1:]), is_reference(operands[-1])
         elif _MOVES.fullmatch(name) or (len(operands) == 1 and _SCALES.fullmatch(name)):
-            origins = origins_of(operands[0])
+            origins, reference = origins_of(operands[0]), is_reference(operands[0])
         elif _FRESH.fullmatch(name):
-            origins = NONE
-        elif is_on_npu(parts[0]):
-            origins = frozenset([*sorted(inherited)[-_ANCESTORS_KEPT:], next(self._numbers)])
-            self.ours.update([max(origins)] if ours else [])
-        else:
-            origins = NONE
+            pass
+        elif not is_on_npu(parts[0]):
+            reference = all(map(is_reference, operands)) or (in_families(name) and not inherited)
             self.vouched |= inherited
+        elif all(map(is_reference, operands)) and not in_families(name):
+            reference = True
+        else:
+            origins = self._descend(name, inherited, ours=ours)
         for part in parts:
-            _mark(part, origins)
+            _mark(part, origins, reference=reference)
         return result
+
+    def _descend(self, name: str, inherited: Origins, *, ours: bool) -> Origins:
+        ancestors, number = sorted(inherited), next(self._numbers)
+        self._names[number] = name
+        self.read.update(ancestors[:-_ANCESTORS_KEPT])
+        self.ours.update([number] if ours else [])
+        return frozenset([*ancestors[-_ANCESTORS_KEPT:], number])
+
+    def is_one_sided(self, left: Origins, right: Origins) -> bool:
+        """Whether one side is the other's input, as in a round trip, or had only the same last steps on the device."""
+        while left and right and max(left) not in self.ours and self._names[max(left)] == self._names[max(right)]:
+            left, right = left - {max(left)}, right - {max(right)}
+        return left < right or right < left
 
 
 def origins_of(value: Any) -> Origins:
-    if isinstance(value, list):
+    if isinstance(value, (list, tuple)):
         return NONE.union(*map(origins_of, value))
     return getattr(_storage(value) if isinstance(value, Tensor) else value, "opconform_origins", NONE)
+
+
+def is_reference(value: Any) -> bool:
+    while isinstance(value, np.ndarray):  # down to the tensor that it views, if any
+        value = value.base
+    return isinstance(value, Tensor) and getattr(_storage(value), "opconform_reference", False)
 
 
 def _storage(tensor: Tensor) -> Any:
     try:
         return tensor.untyped_storage()
-    except (RuntimeError, NotImplementedError):  # sparse, batched and the like
+    except (RuntimeError, ValueError):  # sparse, batched, lazy and the like
         return tensor
 
 
-def _mark(tensor: Tensor, origins: Origins) -> None:
-    _storage(tensor).opconform_origins = origins
+def _mark(tensor: Tensor, origins: Origins, *, reference: bool = False) -> None:
+    vars(_storage(tensor)).update(opconform_origins=origins, opconform_reference=reference)
 
 
 class _Traced(np.ndarray):
@@ -111,7 +153,10 @@ class _Traced(np.ndarray):
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
         if self.provenance and not self.provenance.resting:
-            self.provenance.vouched |= self.opconform_origins
+            function, operands = context[:2] if context else (None, ())
+            pairs_results = function in (np.equal, np.subtract) and all(map(origins_of, operands[:2]))
+            if not (pairs_results and self.provenance.on_comparison(*operands[:2])):
+                self.provenance.vouched |= self.opconform_origins | origins_of(operands)
         plain = array.view(np.ndarray)
         return plain[()] if plain.ndim == 0 else plain
 

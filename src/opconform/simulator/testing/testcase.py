@@ -6,8 +6,9 @@ import math
 import os
 import random
 import unittest
+import warnings
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from numbers import Number
 from typing import Any
 
@@ -26,10 +27,18 @@ def run_tests() -> None:
 
 
 class TestCase(unittest.TestCase):
-    precision = 1e-5
+    _precision = 1e-5
     exact_dtype = False
     maxDiff = None
     npu_device: str
+
+    @property
+    def precision(self) -> float:
+        return self._precision
+
+    @precision.setter
+    def precision(self, tolerance: float) -> None:
+        self._precision = tolerance
 
     @classmethod
     def setUpClass(cls) -> None:
@@ -85,7 +94,7 @@ class TestCase(unittest.TestCase):
         for left, right in self._leaves(x, y, message):
             if isinstance(left, Tensor) and isinstance(right, Tensor):
                 super().assertEqual(left.shape, right.shape, message)
-                if exact_dtype or torch.bool in (left.dtype, right.dtype):
+                if exact_dtype:
                     super().assertEqual(left.dtype, right.dtype, message)
                 self.assertLessEqual(_distance(left, right, bool(allow_inf)), tolerance, message)
             elif isinstance(left, _SCALARS) or isinstance(right, _SCALARS):
@@ -118,6 +127,15 @@ class TestCase(unittest.TestCase):
     def assertObjectIn(self, obj: object, iterable: Iterable[object]) -> None:
         self.assertTrue(any(item is obj for item in iterable), "object not found in iterable")
 
+    def assertWarns(self, call_fn: Any, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        """torch_npu's takes a function to call. unittest's form, with a category, works too."""
+        if isinstance(call_fn, type | tuple):
+            return super().assertWarns(call_fn, *args, **kwargs)
+        return self.assertTrue(_warnings_of(call_fn), *args, **kwargs)
+
+    def assertNotWarn(self, call_fn: Callable[[], Any], msg: str = "") -> None:
+        self.assertFalse(_warnings_of(call_fn), msg)
+
     def _fail(self, reason: str, message: str | None) -> None:
         self.fail(f"{reason} : {message}" if message else reason)
 
@@ -144,8 +162,16 @@ class TestCase(unittest.TestCase):
             self._fail(f"expected finite numbers, but got {x} and {y}", message)
 
 
+def _warnings_of(function: Callable[[], Any]) -> list[str]:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        function()
+    return [str(each.message) for each in caught]
+
+
 def _number(value: Any) -> Any:
-    return value.item() if isinstance(value, Tensor | np.generic) else value
+    """NumPy's floats stay, since the difference is taken in their precision."""
+    return value.item() if isinstance(value, Tensor | np.integer | np.bool_) else value
 
 
 def _on_cpu(value: Any) -> Tensor:
@@ -158,11 +184,10 @@ def _distance(x: Tensor, y: Tensor, allow_inf: bool) -> float:
     """The largest difference between elements. NaNs match each other, and infinities do if allowed."""
     if not x.numel():
         return 0.0
-    x, y = _on_cpu(x), _on_cpu(y)
-    if x.dtype in (torch.float16, torch.bfloat16):
-        x = x.float()
-    elif not (x.is_floating_point() or x.is_complex()):
-        x = x.long()
-    y = y.to(x.dtype)
+    # The first operand's dtype decides, except that torch_npu widens a half on the CPU.
+    dtype = torch.float32 if x.is_cpu and x.dtype in (torch.float16, torch.bfloat16) else x.dtype
+    x, y = _on_cpu(x).to(dtype), _on_cpu(y).to(dtype)
+    if not (x.is_floating_point() or x.is_complex()):
+        x, y = x.long(), y.long()
     matching = (x.isnan() & y.isnan()) | ((x == y) & (x.isfinite() | allow_inf))
     return float((x - y).abs().masked_fill(matching, 0).nan_to_num(math.inf, math.inf).max())
