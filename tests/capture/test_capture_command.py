@@ -39,6 +39,7 @@ def test_the_program_sees_what_python_would_give_it(tmp_path, program):
         ("torch.ones(2) @ torch.ones(3)", 1),
         ("signal.signal(signal.SIGINT, signal.default_int_handler); signal.raise_signal(signal.SIGINT)", 130),
         ("signal.raise_signal(signal.SIGTERM)", -signal.SIGTERM),
+        ("old = signal.signal(15, lambda *a: callable(old) and old(*a)); signal.raise_signal(15)", 0),
         ("signal.raise_signal(signal.SIGKILL)", -signal.SIGKILL),
     ],
 )
@@ -57,6 +58,30 @@ def test_late_threads_and_exit_handlers_count_and_forked_children_do_not(tmp_pat
     )
     done = capture(tmp_path, "main.py")
     assert done.returncode == 0 and sizes(tmp_path) == [3, 4] and done.stderr.count("Captured 2 cases") == 1
+    assert "processes that the program started" in done.stderr
+
+
+def test_registered_operators_are_captured_by_name_and_replay(tmp_path):
+    (tmp_path / "ops").mkdir()
+    (tmp_path / "ops" / "mine.py").write_text(
+        "import opconform\n"
+        "exact = {'bound': opconform.Exact(), 'output_shape': lambda input: input.shape}\n"
+        "opconform.register_operator('shift', lambda input, by=1: input.roll(by, -1), **exact)\n"
+        "opconform.register_operator('relu', lambda input: input.relu(), **exact)\n"
+        "opconform.register_operator('unused', lambda input: input.neg(), **exact)\n"
+    )
+    (tmp_path / "main.py").write_text(
+        "import torch\n"
+        "library = torch.library.Library('my', 'DEF')\n"
+        "library.define('shift(Tensor input, int by=1) -> Tensor')\n"
+        "library.impl('shift', lambda input, by=1: input.roll(by, -1), 'CompositeImplicitAutograd')\n"
+        "torch.nn.ReLU()(torch.ops.my.shift(torch.ones(3, requires_grad=True), 2)).sum().backward()\n"
+    )
+    done = capture(tmp_path, "--operators", "ops/mine.py", "main.py")
+    assert "Captured 4 cases" in done.stderr and "registered unused:" in done.stderr
+    assert "grad(shift(f32[3].values(1), by=2), values(1))" in (tmp_path / "a.cases").read_text()
+    replay = "run a.cases --operators ops/mine.py --backend cpu --jobs 1"
+    assert "4 pass" in python(tmp_path, "-m", "opconform", *replay.split()).stdout
 
 
 def test_a_foreign_file_or_a_missing_script_is_refused_before_anything_runs(tmp_path):

@@ -110,13 +110,14 @@ def test_results_and_random_state_do_not_change_and_nothing_stays_patched(tmp_pa
     assert threading.Thread.start is start and "__call__" not in vars(nn.MultiheadAttention)
 
 
-def test_threads_and_compiled_code_are_seen():
-    with opconform.capture() as captured:
+def test_threads_and_compiled_code_are_seen_also_by_an_outer_capture():
+    with opconform.capture() as outer, opconform.capture() as captured:
         thread = threading.Thread(target=F.pad, args=(torch.ones(2), (1, 1)))
         thread.start()
         thread.join()
         torch.compile(nn.AvgPool1d(2))(torch.ones(1, 4))
     assert [call.op for call in calls(captured)] == ["pad", "avg_pool1d"]
+    assert outer.lines == captured.lines and captured.lines[1].endswith(": AvgPool1d")
 
 
 def test_an_exception_leaves_the_cases_and_the_call_that_raised_as_a_comment(tmp_path):

@@ -11,6 +11,7 @@ import torch
 from opconform.capturing.ledger import Ledger
 from opconform.capturing.output import CaseFile, comment
 from opconform.capturing.watch import Watch
+from opconform.custom.files import HOMES
 from opconform.errors import UsageError
 from opconform.reports.text import plural, printable
 
@@ -70,11 +71,16 @@ class capture:
         first = f"Captured {plural(len(cases), 'case')}"
         if self._file is not None:
             first += f"; kept the earlier {self._file.label}" if self._kept_earlier else f" in {self._file.label}"
-        first += "." if cases else ". No call of opconform's operators ran."
+        first += "." if cases else ". No call of opconform's operators was recorded."
         return printable("\n".join([first, *self._notes()]))
 
     def _notes(self) -> list[str]:
         listed = ", ".join(f"{name}\0({count:,})" for name, count in self.uncovered.items())
         notes = textwrap.wrap(f"Not covered: {listed}", WIDTH) if listed else []
         missed = [f"Not recorded, {plural(count, 'call')} of {why}" for why, count in self._watch.missed.copy().items()]
+        missed += [f"Not recorded: {what}" for what in sorted(self._watch.unwatched.copy())]
+        if unseen := sorted(HOMES.keys() - self._ledger.operators()):
+            missed.append(f"No case for the registered {', '.join(unseen)}: only torch calls of that name are seen.")
+        if own := sorted(HOMES.keys() & self._ledger.operators()):
+            missed.append(f"To replay, give --operators the file that registers {', '.join(own)}.")
         return [*(note.replace("\0", " ") for note in notes), *missed]

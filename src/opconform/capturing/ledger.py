@@ -119,6 +119,10 @@ class Ledger:
             elif backward.count == 1:
                 self._on_new(entry.with_gradient(grad).text)
 
+    def operators(self) -> set[str]:
+        with self._lock:
+            return {entry.call.op for entry in self._entries.values()}
+
     def lines(self) -> list[Line]:
         """In the order of first use. A backward line has its forward line too, for backends that have no backward."""
         with self._lock:

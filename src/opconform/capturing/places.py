@@ -23,8 +23,8 @@ def current_place() -> str:
     while frame is not None:
         code = frame.f_code
         # torch's own frames only: before Python 3.13, reading a frame's locals keeps its tensors alive.
-        if code is Module._call_impl.__code__:
-            running.append(frame.f_locals["self"])
+        if code is Module._call_impl.__code__ and "_orig_mod" not in (module := frame.f_locals["self"])._modules:
+            running.append(module)  # not the wrapper that torch.compile adds
         if line is None and not code.co_filename.startswith(_LIBRARIES):
             line = f"{os.path.basename(code.co_filename)}:{frame.f_lineno}"
         frame = frame.f_back
@@ -37,9 +37,13 @@ def _name(running: list[Module]) -> str:
         try:
             if _names.get(inner, (0,))[0] != id(outer):
                 for path, module in outer.named_modules():
-                    _names[module] = id(outer), ".".join(filter(None, (type(outer).__name__, path)))
+                    _names[module] = id(outer), ".".join(filter(None, (_kind(outer), path)))
             if _names[inner][0] == id(outer):
                 return _names[inner][1]
         except (KeyError, TypeError):  # not a part of this module, or a class that cannot be hashed
             continue
-    return type(inner).__name__
+    return _kind(inner)
+
+
+def _kind(module: Module) -> str:
+    return str(module.original_name) if isinstance(module, torch.jit.ScriptModule) else type(module).__name__

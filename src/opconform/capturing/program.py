@@ -10,7 +10,9 @@ import pkgutil
 import runpy
 import signal
 import sys
+from collections.abc import Sequence
 from importlib.machinery import SourceFileLoader
+from pathlib import Path
 from types import ModuleType, TracebackType
 from typing import NoReturn
 
@@ -21,17 +23,26 @@ _START = "import sys; sys.path[:] = filter(None, sys.path); from opconform.captu
 INTERRUPTED = 130
 
 
-def become(program: list[str], *, is_module: bool, path: str, save_tensors: int, force: bool) -> NoReturn:
+def become(
+    program: list[str], *, is_module: bool, path: str, save_tensors: int, force: bool, operators: Sequence[Path] = ()
+) -> NoReturn:
     """Replaces this process, so that the program inherits none of the command line's state."""
-    options = json.dumps({"path": path, "save_tensors": save_tensors, "force": force})
+    options = json.dumps({"path": path, "save_tensors": save_tensors, "force": force, "files": [*map(str, operators)]})
     os.execv(sys.executable, [sys.executable, "-c", _START, options, "-m" if is_module else "", *program])
 
 
 def main() -> None:
     options, kind, target, *arguments = sys.argv[1:]
     from opconform.capturing.context import capture
+    from opconform.custom.files import import_operators
 
-    session, process, failed = capture(**json.loads(options)), os.getpid(), True
+    settings, search_path = json.loads(options), sys.path.copy()
+    try:
+        import_operators(map(Path, settings.pop("files")), "cpu")
+    except UsageError as error:
+        _refuse(error)
+    sys.path[:] = search_path
+    session, process, failed = capture(**settings), os.getpid(), True
 
     def finish() -> None:
         if os.getpid() != process:
@@ -40,11 +51,11 @@ def main() -> None:
             session.__exit__(BaseException if failed else None)
             print(session.summary(), file=sys.__stderr__, flush=True)
         except UsageError as error:
-            sys.stdout.flush()
-            print(f"error: {error}", file=sys.__stderr__, flush=True)
-            os._exit(2)
+            _refuse(error)
 
     def terminated(number: int, _: object) -> None:
+        if signal.getsignal(number) is not terminated:
+            return  # called by the program's own handler, which takes this one for a library's
         try:
             if os.getpid() == process:
                 session.write(failed=True)
@@ -53,7 +64,8 @@ def main() -> None:
             signal.raise_signal(number)
 
     atexit.register(finish)  # so it comes after the program's threads and its own exit handlers
-    signal.signal(signal.SIGTERM, terminated)
+    if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+        signal.signal(signal.SIGTERM, terminated)
     session.__enter__()
     try:
         _run(target, arguments, is_module=bool(kind))
@@ -65,6 +77,12 @@ def main() -> None:
         error.__traceback__ = _programs_frames(error.__traceback__)
         sys.excepthook(type(error), error, error.__traceback__)
         sys.exit(INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1)
+
+
+def _refuse(error: UsageError) -> NoReturn:
+    sys.stdout.flush()
+    print(f"error: {error}", file=sys.__stderr__, flush=True)
+    os._exit(2)  # an exit handler has no other way to set the status
 
 
 def _run(target: str, arguments: list[str], *, is_module: bool) -> None:

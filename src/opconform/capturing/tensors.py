@@ -6,6 +6,7 @@ import hashlib
 import math
 import os
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
 from pathlib import Path
@@ -13,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import Tensor
+from torch._C import _functorch as functorch
 
 from opconform.cases.geometry import geometry
 from opconform.cases.model import Fill, TensorSpec
@@ -26,10 +28,41 @@ RANGE_DIGITS = 2
 _BLOCKED_FORMATS = {code: name for name, code in NPU_FORMATS.items() if name.startswith(("fractal", "nc1", "ndc1"))}
 
 
+class OtherDtype(CaseError):
+    """A dtype that case lines lack."""
+
+
+class Unreadable(Exception):
+    """A tensor that only stands for the one that a kernel gets."""
+
+
+def wrappers(tensor: Tensor) -> Iterator[Tensor]:
+    """The layers that `torch.func` has put around a tensor, from the outside."""
+    while functorch.is_functorch_wrapped_tensor(tensor):
+        yield tensor
+        tensor = functorch.get_unwrapped(tensor)
+
+
+def is_rewritten(tensor: Tensor) -> bool:
+    """Whether `vmap` or `functionalize` will turn a call on it into other calls."""
+    return functorch.is_legacy_batchedtensor(tensor) or not all(map(functorch.is_gradtrackingtensor, wrappers(tensor)))
+
+
+def plain_tensor(tensor: Tensor) -> Tensor:
+    """Without the layers of `torch.func.grad`, which have no storage."""
+    if is_rewritten(tensor):
+        raise Unreadable("its tensors are batched by vmap")
+    for layer in wrappers(tensor):
+        tensor = functorch.get_unwrapped(layer)
+    if torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python):  # reading a DTensor could wait for other ranks
+        raise Unreadable(f"it has a {type(tensor).__name__}")
+    return tensor
+
+
 def describe_tensor(tensor: Tensor) -> TensorSpec:
     """With a named layout where one puts every element in the same place."""
     if tensor.dtype not in DTYPE_NAMES:
-        raise CaseError(f"on {str(tensor.dtype).removeprefix('torch.')}")
+        raise OtherDtype(f"on {str(tensor.dtype).removeprefix('torch.')}")
     dtype, shape, strides = DTYPE_NAMES[tensor.dtype], tuple(map(int, tensor.shape)), tuple(tensor.stride())
     torch_npu = sys.modules.get("torch_npu") if tensor.device.type == "npu" else None
     if torch_npu and (blocked := _BLOCKED_FORMATS.get(int(torch_npu.get_npu_format(tensor)))):

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from opconform.capturing.operators import is_foreign
 from opconform.intercept import torch_name
 
 _BOOKKEEPING = {
@@ -15,8 +16,10 @@ _BOOKKEEPING = {
     *("bool", "clone", "copy", "cpu", "cuda", "float", "format", "int", "item", "resize", "set", "type_as"),
     *("data", "device", "dim", "dtype", "element_size", "get_device", "len", "numel", "size", "storage_offset"),
     *("backward", "grad", "output_nr", "requires_grad", "retain_grad", "stride", "version"),
+    *("empty_strided", "local_scalar_dense", "promote_types", "result_type", "to_copy", "unsafe_view"),
 }
 _REFLECTED = {"rsub": "sub", "rdiv": "div", "rtruediv": "div", "truediv": "div", "rpow": "pow", "rmatmul": "matmul"}
+_REFLECTED |= {"invert": "bitwise_not", **{name: f"bitwise_{name}" for name in ("and", "or", "xor")}}
 
 
 @lru_cache(maxsize=4096)
@@ -24,7 +27,7 @@ def operator_name(func: Any) -> str | None:
     spelled = torch_name(func)
     name = _REFLECTED.get(spelled.strip("_"), spelled.strip("_"))
     module = getattr(func, "__module__", None) or ""
-    if "_ops." in module and not module.endswith((".aten", ".prim", ".prims", ".profiler")):
+    if is_foreign(func):
         return f"{module.rpartition('.')[2]}::{spelled}"
     if name.removeprefix("new_").removesuffix("_like") in _BOOKKEEPING or name.startswith(("is_", "has_", "set_")):
         return None

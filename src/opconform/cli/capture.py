@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from opconform.cli.options import Operators
 from opconform.errors import UsageError
 
 DEFAULT_OUTPUT = "captured.cases"
@@ -25,6 +26,7 @@ def capture(
         int | None, typer.Option(metavar="N", min=1, help="Keep those of the first N calls of each line, not one.")
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace FILE even if capture did not write it.")] = False,
+    operators: Operators = None,
 ) -> None:
     """Run a Python program, and write the cases that it needs. The exit status is the program's."""
     from opconform.capturing.output import CaseFile
@@ -37,4 +39,5 @@ def capture(
     if not module and os.path.exists(output) and os.path.samefile(output, script):
         raise UsageError(f"{output} is the script itself; choose another name for the cases")
     CaseFile(output, force=force)  # refuses now, and not after the program's work
-    become(program, is_module=module, path=output, save_tensors=save_calls or int(save_tensors), force=force)
+    saved = save_calls or int(save_tensors)
+    become(program, is_module=module, path=output, save_tensors=saved, force=force, operators=operators or ())
