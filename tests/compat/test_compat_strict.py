@@ -290,3 +290,15 @@ def test_the_bounds_catch_what_the_test_lets_through(tmp_path):
     assert run.code == 1
     assert "1 of 1004000 elements are wrong; worst at [0, 2, 77, 5]" in run.said("test_one_in_a_million")
     assert "gradient of input" in run.said("test_gradient_never_compared")
+
+
+def test_a_slow_reference_is_no_timeout(tmp_path):
+    slow = """
+        def test_judged_slowly(self):
+            from opconform.engine.judge import Judge
+            verdict = Judge.verdict
+            Judge.verdict = lambda *args: time.sleep(7) or verdict(*args)
+            x, y = pair(1, 4, 4)
+            self.assertRtolEqual(pool(x), pool(y))
+"""
+    assert audit(tmp_path, slow, "--timeout", 6).code == 0

@@ -14,6 +14,7 @@ from opconform.backends import clock
 from opconform.cases.model import Arguments, Grad
 from opconform.compat.model import Finding, Place
 from opconform.compat.values import tensors_in
+from opconform.engine.child import HARNESS_SECONDS
 from opconform.engine.judge import Judge
 from opconform.engine.settings import Settings
 from opconform.engine.verdict import Stop
@@ -63,7 +64,7 @@ class JudgedCall:
 def _off_the_tests_clock() -> Iterator[None]:
     """Unlike `clock.untimed`, this keeps the time already used, so that a loop of calls still times out."""
     used = time.monotonic() - clock.cells[clock.STARTED]
-    clock.start()
+    clock.cells[clock.STARTED] = time.monotonic() + HARNESS_SECONDS  # a slow reference is not the test's hang
     try:
         yield
     finally:
