@@ -50,7 +50,8 @@ def as_backend(backend: Any, allow: Allowances, device: str = "cpu") -> Backend:
 
 def run_here(cases: Iterable[Case], backend: Any, settings: Settings, device: str) -> Answer:
     """The caller's inference mode, autocast and default device are set aside, since each would change the verdict."""
-    on_cpu = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
+    # torch 2.6's get_default_device does not see `with torch.device(...)`.
+    on_cpu = nullcontext() if torch.empty(0).is_cpu else torch.device("cpu")
     with warnings.catch_warnings(), torch.inference_mode(False), torch._C._DisableAutocast(), on_cpu:
         warnings.simplefilter("ignore")
         opened = as_backend(backend, settings.allow, device)

@@ -38,13 +38,17 @@ def events(monkeypatch):
         run._boxed_call = True
         return run
 
-    monkeypatch.setattr(torch._dynamo, "lookup_backend", lambda name: aot_autograd(fw_compiler=compile_graph))
+    def backend(graph, example_inputs, inner_compile=compile_graph):
+        return aot_autograd(fw_compiler=inner_compile)(graph, example_inputs)
+
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx_inner", compile_graph)
+    monkeypatch.setattr(torch._dynamo, "lookup_backend", lambda name: backend)
     return seen
 
 
 def test_forward_and_backward_compile_off_the_clock_and_run_on_it(inductor, events):
     assert check("grad(avg_pool2d(f32[1,2,4,4], 2))", inductor).status is Status.PASS
-    assert events == [("compile", False)] * 2 + [("run", True)] * 4
+    assert sorted(events) == [("compile", False)] * 2 + [("run", True)] * 4
 
 
 def test_every_case_is_compiled_however_many_came_before(inductor, events):

@@ -22,6 +22,10 @@ from opconform.errors import BackendUnavailable, describe_error
 from opconform.numerics.allowances import Allowances
 from opconform.ops.invoke import Kernel, split_arguments, torch_function
 
+#: Compiles the backward pass along with the forward one. Old torch lacks it, and waits for the first backward pass.
+_EARLY_BACKWARD = "force_non_lazy_backward_lowering"
+_COMPILES_BACKWARD_EARLY = hasattr(torch._functorch.config, _EARLY_BACKWARD)
+
 
 class Inductor(Functions):
     def __init__(self, device: str, allow: Allowances) -> None:
@@ -41,7 +45,9 @@ class Inductor(Functions):
 
     def _compile(self, graph: Any, example_inputs: list[Any]) -> Callable[..., Any]:
         """Inductor as a backend for Dynamo, with the clock started again where the generated code takes over."""
-        compiled = torch._dynamo.lookup_backend("inductor")(graph, example_inputs)
+        inductor: Callable[..., Any] = torch._dynamo.lookup_backend("inductor")
+        options = {} if _COMPILES_BACKWARD_EARLY else {"inner_compile": _compile_graph_off_the_clock}
+        compiled = inductor(graph, example_inputs, **options)
 
         def run(*args: Any) -> Any:
             self._compiling.close()
@@ -56,7 +62,7 @@ class Inductor(Functions):
         with (
             self._compiling,
             torch._dynamo.config.patch(suppress_errors=False),
-            torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
+            torch._functorch.config.patch({_EARLY_BACKWARD: True} if _COMPILES_BACKWARD_EARLY else {}),
             torch._inductor.config.patch(compile_threads=1),
         ):
             self._compiling.enter_context(clock.untimed())
@@ -80,6 +86,11 @@ class Inductor(Functions):
             "npu_convolution": "F.conv3d" if len(call.input.shape) == 5 else "F.conv2d",
         }.get(call.op, f"F.{call.op}")
         return replace(self._host.script(call), function=f"torch.compile({function}, fullgraph=True, dynamic=False)")
+
+
+def _compile_graph_off_the_clock(*args: Any, **kwargs: Any) -> Any:
+    with clock.untimed(), torch._inductor.config.patch(compile_threads=1):
+        return import_module("torch._inductor.compile_fx").compile_fx_inner(*args, **kwargs)
 
 
 def _toolchain(device_type: str) -> dict[str, str]:
