@@ -21,28 +21,30 @@ MAX_INTERPRETED_PROGRAMS = 600
 
 
 @triton.jit
-def forward_kernel(X, WEIGHT, BIAS, Y, NORMAL, RSTD, eps, groups, size, plane, BLOCK: tl.constexpr):
+def forward_kernel(
+    X, WEIGHT, BIAS, Y, NORMAL, RSTD, eps, groups, size, plane, BLOCK: tl.constexpr, BLOCKS: tl.constexpr
+):
     """One program for each group of each sample: `size` elements, `plane` of them in each channel."""
     row = tl.program_id(0).to(tl.int64)
     start, first_channel = row * size, row % groups * (size // plane)
 
     total = tl.zeros([BLOCK], tl.float32)
-    for offset in range(0, size, BLOCK):
-        at = offset + tl.arange(0, BLOCK)
+    for block in range(BLOCKS):
+        at = block * BLOCK + tl.arange(0, BLOCK)
         total += tl.load(X + start + at, at < size, 0).to(tl.float32)
     mean = tl.sum(total) / size
 
     # A second pass, because E[x^2] - E[x]^2 cancels where the mean is large beside the spread.
     total = tl.zeros([BLOCK], tl.float32)
-    for offset in range(0, size, BLOCK):
-        at = offset + tl.arange(0, BLOCK)
+    for block in range(BLOCKS):
+        at = block * BLOCK + tl.arange(0, BLOCK)
         centred = tl.where(at < size, tl.load(X + start + at, at < size, 0).to(tl.float32) - mean, 0)
         total += centred * centred
     rstd = 1 / tl.sqrt(tl.sum(total) / size + eps)
     tl.store(RSTD + row, rstd)
 
-    for offset in range(0, size, BLOCK):
-        at = offset + tl.arange(0, BLOCK)
+    for block in range(BLOCKS):
+        at = block * BLOCK + tl.arange(0, BLOCK)
         inside, channel = at < size, first_channel + at // plane
         normal = (tl.load(X + start + at, inside, 0).to(tl.float32) - mean) * rstd
         tl.store(NORMAL + start + at, normal, inside)
@@ -50,21 +52,21 @@ def forward_kernel(X, WEIGHT, BIAS, Y, NORMAL, RSTD, eps, groups, size, plane, B
 
 
 @triton.jit
-def backward_kernel(DY, WEIGHT, NORMAL, RSTD, DX, groups, size, plane, BLOCK: tl.constexpr):
+def backward_kernel(DY, WEIGHT, NORMAL, RSTD, DX, groups, size, plane, BLOCK: tl.constexpr, BLOCKS: tl.constexpr):
     row = tl.program_id(0).to(tl.int64)
     start, first_channel = row * size, row % groups * (size // plane)
 
     total, projection = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
-    for offset in range(0, size, BLOCK):
-        at = offset + tl.arange(0, BLOCK)
+    for block in range(BLOCKS):
+        at = block * BLOCK + tl.arange(0, BLOCK)
         inside, channel = at < size, first_channel + at // plane
         scaled = tl.load(DY + start + at, inside, 0).to(tl.float32) * tl.load(WEIGHT + channel, inside, 0)
         total += scaled
         projection += scaled * tl.load(NORMAL + start + at, inside, 0)
     mean, slope, rstd = tl.sum(total) / size, tl.sum(projection) / size, tl.load(RSTD + row)
 
-    for offset in range(0, size, BLOCK):
-        at = offset + tl.arange(0, BLOCK)
+    for block in range(BLOCKS):
+        at = block * BLOCK + tl.arange(0, BLOCK)
         inside, channel = at < size, first_channel + at // plane
         scaled = tl.load(DY + start + at, inside, 0).to(tl.float32) * tl.load(WEIGHT + channel, inside, 0)
         tl.store(DX + start + at, rstd * (scaled - mean - slope * tl.load(NORMAL + start + at, inside, 0)), inside)
@@ -74,7 +76,8 @@ def launch(kernel, x, groups, *arguments):
     if x.numel():
         size, plane = x[0].numel() // groups, x.shape[2]
         block = min(triton.next_power_of_2(size), MAX_BLOCK)
-        kernel[(len(x) * groups,)](*arguments, groups, size, plane, BLOCK=block)
+        # A constant count, since older interpreters cannot loop up to an argument under NumPy 2.4.
+        kernel[(len(x) * groups,)](*arguments, groups, size, plane, BLOCK=block, BLOCKS=triton.cdiv(size, block))
 
 
 class GroupNorm(torch.autograd.Function):
