@@ -121,7 +121,7 @@ ONES = torch.ones(3)
         ("assertEqual", ONES * math.inf, ONES * math.inf, False),
         ("assertEqual", [ONES, ONES], [ONES], False),
         ("assertEqual", ONES.bool(), ONES.byte(), True),
-        ("assertEqual", (ONES / 10).half().numpy(), [0.1] * 3, True),
+        ("assertEqual", (ONES / 10).half().numpy(), [0.1] * 3, np.__version__ >= "2"),  # NumPy 1 widens the half
         ("assertWarns", lambda: warnings.warn("old", stacklevel=1), "", True),
         ("assertWarns", lambda: None, "", False),
         ("assertNotWarn", lambda: warnings.warn("old", stacklevel=1), "", False),
