@@ -12,7 +12,7 @@ import torch.nn.functional as F
 FINDINGS = {
     # name: dtype, the tensors' shapes, the call, and whether to judge the first tensor's gradient
     "ceil-gradient": (torch.float32, [(1, 1, 6, 2)], lambda x: F.avg_pool2d(x, (3, 2), None, 1, ceil_mode=True), True),
-    "affine-one-pixel": (torch.float32, [(2, 2, 3)], lambda x: F.affine_grid(x, (2, 4, 6, 1), True), True),
+    "affine-one-pixel": (torch.float32, [(2, 2, 3)], lambda x: F.affine_grid(x, (2, 4, 6, 1), False), True),
     "channels-last-gradient": (torch.float32, [(3, 5, 6, 2, 1)], lambda x: F.adaptive_max_pool3d(x, (3, 1, 1)), True),
     "half-pad": (torch.bfloat16, [(8, 1, 5)], lambda x: F.pad(x, (3, 3, 3, 3), mode="replicate"), True),
     "half-affine": (torch.bfloat16, [(3, 3, 4)], lambda x: F.affine_grid(x, (3, 5, 7, 6, 5), True), True),
