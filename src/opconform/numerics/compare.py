@@ -102,6 +102,8 @@ def _within(got: Tensor, expected: Expected, precision: Precision, spread: bool,
         error -= _half_spacing(np.minimum(np.abs(values), np.abs(exact)), rounding)
     elif not rounding.is_floating_point:
         error -= 0.5
+    if error.max() <= 0:  # correctly rounded, so no bound is needed
+        return Comparison()
     if expected.quick is not None:
         closeness = _largest_ratio(error, np.asarray(_array(expected.quick(precision))))
         if closeness <= QUICK_CLOSENESS:
