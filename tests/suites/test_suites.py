@@ -66,6 +66,25 @@ def test_standard_straddles_each_limit(standard, op, axis):
     assert sizes >= {2**power + step for power in (*range(3, 12), 15, 16) for step in (-1, 0, 1)}
 
 
+@pytest.mark.parametrize(
+    ("op", "arguments"),
+    [
+        ("conv2d", {"stride": 2, "padding": 3}),
+        ("conv_transpose2d", {"stride": 4}),
+        ("max_pool2d", {"kernel_size": 3, "stride": 2, "padding": 1}),
+        ("adaptive_avg_pool2d", {"output_size": 7}),
+        ("pixel_unshuffle", {"downscale_factor": 8}),
+    ],
+)
+def test_standard_runs_a_real_layer_on_each_path_with_few_and_many_channels(standard, op, arguments):
+    reached = {
+        (DTYPES[call.input.dtype].size, call.input.layout, call.input.shape[1] % 16 == 0)
+        for call in standard
+        if call.op == op and call.grad and arguments.items() <= call.args.items()
+    }
+    assert reached >= set(itertools.product((2, 4), ("contiguous", "channels_last"), (False, True)))
+
+
 def test_filter_changes_no_case_and_full_contains_standard():
     some = cases("standard", "avg_pool1d")
     assert some == [case for case in cases("standard", "avg_*") if case.last.op == "avg_pool1d"]

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterator
 
 from opconform.cases.model import Case
 from opconform.suites.design import Designer
+from opconform.suites.fast_paths import FastPaths
 from opconform.suites.space import Space
 from opconform.suites.spaces import SPACES
 
@@ -28,6 +29,7 @@ def _standard(design: Designer) -> Iterator[Case]:
         yield from itertools.islice(design.block_limits(), 2, None, 9)
         yield from itertools.islice(design.past_launch_limit({"width": 2**16 + 1}), 1)
         yield from design.ragged_tails()
+        yield from FastPaths(design.space).specialised(2)
         return
     yield from design.combinations(2)
     yield from design.clusters()
@@ -39,6 +41,10 @@ def _standard(design: Designer) -> Iterator[Case]:
     yield from design.neighbours()
     yield from design.races()
     yield from design.ragged_tails()
+    paths, is_planar = FastPaths(design.space), design.space.rank == 2  # most specialised kernels are for images
+    yield from paths.specialised(3 if is_planar else 2)
+    yield from paths.wide(every_path=is_planar)
+    yield from paths.pictures() if is_planar else ()
 
 
 def _full(design: Designer) -> Iterator[Case]:
@@ -49,6 +55,9 @@ def _full(design: Designer) -> Iterator[Case]:
         yield from design.combinations(2, dtype=design.space.rare_dtypes)
     for group in (design.layers, design.block_limits, design.launch_limits, design.neighbours):
         yield from group()  # again, with other choices beside the sizes
+    paths = FastPaths(design.space)
+    yield from paths.wide(every_path=True)
+    yield from paths.specialised(3)
 
 
 _RECIPES: dict[str, Callable[[Designer], Iterator[Case]]] = {"smoke": _smoke, "standard": _standard, "full": _full}

@@ -44,6 +44,12 @@ class Space:
     tensors: Sequence[str] = ("input",)
     #: Whether the operator is another one's older or vendor name, which gets fewer rows.
     is_alias = False
+    #: Whether uint8 images have kernels of their own.
+    has_byte_images = False
+    #: Channel counts that choose a specialised kernel: colours, whole blocks, and whole vectors with a part of a block.
+    layer_channels: Sequence[Pick] = ({"channels": 3}, {"channels": 32}, {"channels": 40})
+    #: The data for those kernels.
+    layer_data: Sequence[str] = ("signed",)
 
     def __init__(self, op: str, rank: int, variant: str = "") -> None:
         self.op, self.rank = op, rank
@@ -64,6 +70,8 @@ class Space:
         self.unclustered: Sequence[str] = ()
         #: Options as real models set them, where kernels have their fast paths.
         self.presets: Sequence[Pick] = ({},)
+        #: Further ones, which only the rows for specialised kernels take. They may have values beyond the declared.
+        self.rarer_presets: Sequence[Pick] = ()
         #: Choices under which every option changes the result.
         self.sensitive: Pick = {}
 
@@ -172,7 +180,9 @@ def matrix_friendly(size: int, out: int) -> int:
 
 
 def along(choice: Any, rank: int, values: Sequence[int], rng: random.Random) -> list[int]:
-    """A choice for each axis. "uneven" gives neighbouring axes different ones of `values`."""
+    """A choice for each axis. "uneven" gives neighbouring axes different ones of `values`; a tuple names the last."""
+    if isinstance(choice, tuple):
+        return list(choice[-rank:])
     if choice != "uneven":
         return [choice] * rank
     mixed = rng.sample(list(values), len(values))

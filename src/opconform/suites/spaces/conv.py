@@ -12,6 +12,10 @@ from opconform.suites.space import BATCHES, CHANNELS, Pick, Space, along, window
 class ConvSpace(Space):
     tensors = ("input", "weight", "bias")
     rare_dtypes: Sequence[str] = ("i64",)
+    layer_channels = tuple(
+        {"channels": inputs, "out channels": outputs}
+        for inputs, outputs in ((3, 16), (32, 32), (40, 24), (64, 18), (136, 8))
+    )
 
     def __init__(self, op: str, rank: int) -> None:
         super().__init__(op, rank)
@@ -43,6 +47,21 @@ class ConvSpace(Space):
             {"kernel": 1, "stride": 2},
             {"kernel": 5, "padding": 2, "groups": 2},
             {"kernel": 3, "stride": 2, "padding": 1, "groups": "depthwise"},
+        )
+        self.rarer_presets = (
+            {"kernel": (3, 7, 7), "stride": 2, "padding": (1, 3, 3)},
+            {"kernel": 3},
+            {"kernel": 1, "groups": 2},
+            {"kernel": 3, "padding": 1, "groups": 4},
+            {"kernel": (3, 7, 7), "padding": (1, 3, 3), "groups": "depthwise"},
+            {"kernel": 3, "padding": 2, "dilation": 2},
+            {"kernel": (2, 4, 4), "stride": (2, 4, 4)},
+            {"kernel": 4, "stride": 2, "padding": 1},
+            {"kernel": (1, 1, 7), "padding": (0, 0, 3)},
+            {"kernel": 3, "stride": 2, "padding": 1, "output padding": "most"}
+            if self.transposed
+            else {"kernel": 5, "stride": 2, "padding": 2, "groups": "depthwise"},
+            *[{"kernel": 16, "stride": 8, "padding": 4}, {"kernel": 10, "stride": 5}] * (rank == 1),
         )
         self.sensitive = {"kernel": 3, "stride": 2, "padding": 1, "bias": True, "channels": 6, "out channels": 6}
 

@@ -25,6 +25,7 @@ class GridSampleSpace(Space):
         self.extents |= {"batch": BATCHES[:-1], **dict.fromkeys(self.spatial, (6, 1, 2, 4, 5))}
         self.extents |= {f"output {name}": (4, 1, 3) for name in self.spatial}
         self.presets = ({}, {"padding": "border", "align": True}, {"padding": "reflection"})
+        self.rarer_presets = ({"padding": "border", "align": False},)
         if mode == "nearest":
             self.data = COPY_DATA
 
@@ -55,6 +56,7 @@ class GridSampleSpace(Space):
 class AffineGridSpace(Space):
     tensors = ("theta",)
     data = ("signed", "whole", "positive", "offset", "small")
+    layer_channels = ({"channels": 3},)
 
     def __init__(self, rank: int) -> None:
         super().__init__("affine_grid", rank)

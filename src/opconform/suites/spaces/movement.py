@@ -22,6 +22,7 @@ class PadSpace(MovementSpace):
         self.options = {"amount": ("uneven", "even", "before", "after", "one axis", "most", "crop", "mixed", "none")}
         self.sized_options = ("pad width",)
         self.presets = ({}, {"amount": "even"})
+        self.rarer_presets = ({"amount": "after"}, {"amount": "before"}, {"amount": "none", "pad width": 37})
 
     def _limit(self, size: int) -> int:
         return {"reflect": size - 1, "circular": size}.get(self.mode, size + 2)
@@ -67,6 +68,7 @@ class ConstantPadSpace(PadSpace):
         self.options["padded axes"] = ("spatial", "last", "all", "all but one")
         self.options["leading axes"] = (2, 0, 3) if rank != 2 else (2, 0)
         self.sensitive = {"value": 1.47}
+        self.rarer_presets = [each | self.sensitive for each in ({"amount": "even"}, *self.rarer_presets)]
         self.unclustered = ("leading axes", "padded axes") if rank != 2 else ("leading axes",)
 
     def arguments(self, pick: Pick, rng: random.Random) -> Arguments:
@@ -95,10 +97,13 @@ class ConstantPadSpace(PadSpace):
 
 
 class ShuffleSpace(MovementSpace):
+    layer_channels = tuple({"channels": count} for count in (3, 1, 16))
+
     def __init__(self, op: str) -> None:
         super().__init__(op, 2)
         self.options = {"factor": (2, 1, 3, 4, 5), "more batch axes": ((), (2,), (3, 2))}
         self.presets = ({}, {"factor": 3})
+        self.rarer_presets = ({"factor": 4}, {"factor": 8})
 
     def arguments(self, pick: Pick, rng: random.Random) -> Arguments:
         factor = min(pick["factor"], 2) if pick.get("frugal") else pick["factor"]

@@ -12,6 +12,8 @@ from opconform.suites.space import BATCHES, SUM_DATA, Pick, Space, input_fill
 class GroupNormSpace(Space):
     tensors = ("input", "weight", "bias")
     data = (*SUM_DATA, "near eps", "constant")
+    layer_channels = tuple({"channels": count} for count in (1, 4, 10, 16, 30))
+    layer_data = ("signed", "offset")
 
     def __init__(self, rank: int) -> None:
         super().__init__("group_norm", rank)
@@ -31,6 +33,7 @@ class GroupNormSpace(Space):
             {"groups": 1},
             {"groups": 16, "channels": 1},
         )
+        self.rarer_presets = ({"groups": 32}, {"groups": 8, "eps": 1e-6}, {"groups": 4, "affine": "none"})
 
     def fill(self, name: str, pick: Pick, args: Arguments) -> Fill | None:
         return (

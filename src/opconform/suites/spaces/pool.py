@@ -16,7 +16,7 @@ class PoolSpace(Space):
         super().__init__(op, rank)
         self.is_max = "max" in op
         if self.is_max:
-            self.data = MAX_DATA
+            self.data, self.layer_data = MAX_DATA, ("negative", "special")
             self.options["indices"] = (False, True)
 
     def common(self, pick: Pick, sizes: list[int]) -> Arguments:
@@ -46,6 +46,14 @@ class WindowSpace(PoolSpace):
             {**overlapping, "stride": 2},
             {**overlapping, "stride": 1},
             {"kernel": 3, "stride": 2, "ceil": True},
+        )
+        self.rarer_presets = (
+            {"ceil": True},
+            {"kernel": 3, "stride": 2, "ceil": False},
+            {"kernel": 2, "stride": 1},
+            {"kernel": (3, 5, 5), "stride": 1, "padding": "most"},
+            {"kernel": 4},
+            {"kernel": "whole"},
         )
         self.sensitive = {**overlapping, "stride": 2}
 
@@ -83,6 +91,11 @@ class AdaptiveSpace(PoolSpace):
         self.options["output"] = ("ragged", "one", "divisor", "same", "larger", "uneven")
         self.sized_options = tuple(f"output {name}" for name in self.spatial)
         self.presets = ({}, {"output": "one"}, {"output": "divisor"})
+        # Fixed outputs, as classifiers and pyramids have; then windows of one length that are not evenly spaced.
+        self.rarer_presets = (
+            *(dict.fromkeys(self.sized_options, out) for out in (2, 3, 7)),
+            *(dict.fromkeys(self.sized_options, 6) | dict.fromkeys(self.spatial, size) for size in (9, 15)),
+        )
 
     def arguments(self, pick: Pick, rng: random.Random) -> Arguments:
         sizes = [pick[name] for name in self.spatial]

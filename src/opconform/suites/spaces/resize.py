@@ -20,6 +20,8 @@ _FACTORS = {
     "far down": (0.1, 0.15, 0.25, 0.3),
     "one": (0,),
 }
+#: Ratios for depth, height and width that may have a kernel of their own, or be mistaken for one that has.
+_RATIOS = ((3, 3, 3), (1, 4, 4), (1, 10, 10), (2, 2, 3), (2, 3, 2), (1, 2, 2), (0.5, 0.25, 0.25), (0.53, 0.53, 0.53))
 LINEAR_MODES = {1: "linear", 2: "bilinear", 3: "trilinear"}
 
 
@@ -35,10 +37,14 @@ class ResizeSpace(Space):
         if mode.startswith("nearest"):
             self.data = COPY_DATA
         if mode.startswith("nearest") or (rank == 2 and mode != "area"):
-            self.dtypes = (*FLOATS, "u8")
+            self.dtypes, self.has_byte_images = (*FLOATS, "u8"), rank == 2
         self.extents["batch"] = BATCHES[:-1]
         self.sized_options = tuple(f"output {name}" for name in self.spatial)
         self.presets = ({"given": "scale_factor"}, {"scale": "up"}, {"scale": "down"}, {"scale": "half"})
+        self.rarer_presets = [
+            {"ratios": ratios, "given": ("size", "scale_factor")[turn % 2]}
+            for turn, ratios in enumerate(dict.fromkeys(each[-rank:] for each in _RATIOS))
+        ]
         self.sensitive = {"scale": "down" if antialias else "up", "given": "scale_factor", "height": 7, "width": 9}
 
     def _factor(self, kind: str, size: int, rng: random.Random, frugal: bool) -> float:
@@ -52,7 +58,12 @@ class ResizeSpace(Space):
 
     def arguments(self, pick: Pick, rng: random.Random) -> Arguments:
         sizes = [pick[name] for name in self.spatial]
-        factors = [self._factor(pick["scale"], size, rng, pick.get("frugal", False)) for size in sizes]
+        if factors := pick.get("ratios"):  # the output keeps about the size asked for, or twice that
+            sizes = [
+                math.ceil(size / (factor if factor < 1 else max(factor / 2, 1))) for size, factor in zip(sizes, factors)
+            ]
+        else:
+            factors = [self._factor(pick["scale"], size, rng, pick.get("frugal", False)) for size in sizes]
         natural = [math.floor(size * factor) for size, factor in zip(sizes, factors)]
         outputs = [pick.get(f"output {name}", out) for name, out in zip(self.spatial, natural)]
         if not self.mode.startswith("nearest"):
