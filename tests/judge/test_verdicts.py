@@ -300,3 +300,11 @@ def test_large_case_is_judged_in_blocks_to_its_last_element(line):
     result = opconform.check(line, last_is_wrong)
     assert (result.wrong, result.elements) == (1, math.prod(case.last.output_shape))
     assert result.worst.index == tuple(size - 1 for size in case.last.output_shape)
+
+
+def test_a_large_case_that_only_torchs_channels_last_kernel_refuses_is_the_kernels_error():
+    def refuses(*args, **kwargs):
+        raise RuntimeError("too many elements")
+
+    assert status("max_pool2d(u8[4,4,512,512].channels_last, 2)", refuses) == "error"
+    assert status("max_pool2d(u8[4,4,512,512].channels_last, 2, padding=2)", refuses) == "invalid"

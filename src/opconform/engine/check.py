@@ -218,9 +218,7 @@ class CaseCheck:
 
     def _check_rejection(self, call: Call, hosts: dict[str, HostTensor], operands: Operands) -> Verdict:
         try:
-            OPS[call.op].reference(
-                {**call.args, **{name: each.contiguous() for name, each in operands.tensors.items()}}
-            )
+            _try_on_cpu(call, operands)
         except Exception as error:
             refused = error
         else:
@@ -251,10 +249,15 @@ class CaseCheck:
         return Verdict(Status.ERROR, text)
 
 
+def _try_on_cpu(call: Call, operands: Operands) -> None:
+    """On contiguous tensors: torch's kernels for other layouts refuse some valid calls."""
+    OPS[call.op].reference({**call.args, **{name: each.contiguous() for name, each in operands.tensors.items()}})
+
+
 def _check_cpu_accepts(call: Call, operands: Operands) -> None:
     """A large case meets the reference only after the kernel, and the kernel must not be blamed for a bad case."""
     try:
-        OPS[call.op].reference(operands.args)
+        _try_on_cpu(call, operands)
     except NotImplementedError:
         return
     except Exception as error:
