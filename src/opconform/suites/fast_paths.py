@@ -20,6 +20,8 @@ SIZES: dict[int, dict[str, tuple[Shape, ...]]] = {
     2: {"odd": ((17, 17), (14, 21), (16, 19)), "tiled": ((16, 16),), "small": ((7, 7), (8, 8), (14, 14))},
     3: {"odd": ((3, 5, 17), (5, 7, 7)), "tiled": ((4, 8, 8), (2, 8, 16)), "small": ((3, 3, 3), (4, 4, 4))},
 }
+#: Several blocks long, with a tail. One axis is past 2048, or the plane is.
+LONG_SIZES = {1: ((2053,), (2501,)), 2: ((2, 2053), (9, 277), (277, 9)), 3: ((3, 5, 167), (11, 13, 17))}
 #: With a batch of 3, enough positions for a reduction to be split, and a remainder for any number of splits.
 WIDE_SIZES = {1: (4493,), 2: (67, 67), 3: (13, 17, 19)}
 ROW_WORK = 800_000
@@ -28,12 +30,14 @@ ROW_WORK = 800_000
 class FastPaths(Designer):
     def __init__(self, space: Space) -> None:
         super().__init__(space, "fast paths")
-        dtypes = ["f32", "half", *["u8"] * (space.has_byte_images)]
+        dtypes = ["f32", "half", *space.byte_dtypes]
         self.paths = [(dtype, layouts) for dtype in dtypes for layouts in ("contiguous", "channels_last")]
 
     def specialised(self, strength: int, **overrides: Any) -> Iterator[Case]:
         space = self.space
-        switches = {name: each for name, each in space.options.items() if len(each) == 2}
+        switches = {
+            name: each[:2] for name, each in space.options.items() if len(each) == 2 or name == "output padding"
+        }
         axes: Axes = {
             "preset": (*space.presets, *space.rarer_presets),
             "path": self.paths,
@@ -50,6 +54,10 @@ class FastPaths(Designer):
     def pictures(self) -> Iterator[Case]:
         """Colour images of an odd width, on every path of every configuration: first and last layers pack pixels."""
         return self.specialised(2, widths=self.space.layer_channels[:1], sizes=("odd",))
+
+    def long(self) -> Iterator[Case]:
+        """Every path of every configuration again, on enough positions for a kernel to loop over chunks."""
+        return self.specialised(2, widths=self.space.layer_channels[:1], sizes=("long",))
 
     def wide(self, *, every_path: bool) -> Iterator[Case]:
         """Whole vectors of channels on large planes. Whole numbers show one term that a split sum lost."""
@@ -70,8 +78,9 @@ class FastPaths(Designer):
 
     def _sizes(self, kind: str) -> Iterator[Pick]:
         """Ever cheaper ones. The width, along which kernels are vectorised, is the last to give way."""
-        *outer, width = self.rng.choice(SIZES[self.space.rank][kind])
-        yield {**self._spatial((*outer, width)), "batch": self.rng.choice((1, 2, 2))}
+        rank = self.space.rank
+        *outer, width = self.rng.choice(LONG_SIZES[rank] if kind == "long" else SIZES[rank][kind])
+        yield {**self._spatial((*outer, width)), "batch": 1 if kind == "long" else self.rng.choice((1, 2, 2))}
         for most in (16, 4, 2):
             yield {**self._spatial((*(min(size, most) for size in outer), width)), "batch": 1}
         yield {**self._spatial((*(2 for _ in outer), min(width, 9))), "batch": 1}

@@ -45,6 +45,7 @@ def _standard(design: Designer) -> Iterator[Case]:
     yield from paths.specialised(3 if is_planar else 2)
     yield from paths.wide(every_path=is_planar)
     yield from paths.pictures() if is_planar else ()
+    yield from paths.long()
 
 
 def _full(design: Designer) -> Iterator[Case]:
@@ -57,7 +58,8 @@ def _full(design: Designer) -> Iterator[Case]:
         yield from group()  # again, with other choices beside the sizes
     paths = FastPaths(design.space)
     yield from paths.wide(every_path=True)
-    yield from paths.specialised(3)
+    yield from paths.specialised(3 if design.space.is_alias else 4)
+    yield from paths.long()
 
 
 _RECIPES: dict[str, Callable[[Designer], Iterator[Case]]] = {"smoke": _smoke, "standard": _standard, "full": _full}

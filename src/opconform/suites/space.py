@@ -44,8 +44,8 @@ class Space:
     tensors: Sequence[str] = ("input",)
     #: Whether the operator is another one's older or vendor name, which gets fewer rows.
     is_alias = False
-    #: Whether uint8 images have kernels of their own.
-    has_byte_images = False
+    #: One-byte dtypes that have specialised kernels.
+    byte_dtypes: Sequence[str] = ()
     #: Channel counts that choose a specialised kernel: colours, whole blocks, and whole vectors with a part of a block.
     layer_channels: Sequence[Pick] = ({"channels": 3}, {"channels": 32}, {"channels": 40})
     #: The data for those kernels.

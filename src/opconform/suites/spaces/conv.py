@@ -8,6 +8,20 @@ from collections.abc import Sequence
 from opconform.cases.model import Arguments
 from opconform.suites.space import BATCHES, CHANNELS, Pick, Space, along, window_input
 
+#: Audio's long strides and causal filters, and the factorised kernels of images and video.
+_PRESETS_BY_RANK: dict[int, Sequence[Pick]] = {
+    1: (
+        {"kernel": 16, "stride": 8, "padding": 4},
+        {"kernel": 10, "stride": 5, "padding": 3},
+        {"kernel": 4, "padding": 3, "groups": "depthwise"},
+    ),
+    2: ({"kernel": (7, 1), "padding": (3, 0)},),
+    3: (
+        {"kernel": (3, 1, 1), "padding": (1, 0, 0), "batch": 2},
+        {"kernel": (1, 3, 3), "padding": (0, 1, 1), "batch": 2},
+    ),
+}
+
 
 class ConvSpace(Space):
     tensors = ("input", "weight", "bias")
@@ -61,7 +75,8 @@ class ConvSpace(Space):
             {"kernel": 3, "stride": 2, "padding": 1, "output padding": "most"}
             if self.transposed
             else {"kernel": 5, "stride": 2, "padding": 2, "groups": "depthwise"},
-            *[{"kernel": 16, "stride": 8, "padding": 4}, {"kernel": 10, "stride": 5}] * (rank == 1),
+            {"kernel": 3, "padding": 1, "groups": 6, "channels": 4, "out channels": 4, "bias": True},
+            *_PRESETS_BY_RANK[rank],
         )
         self.sensitive = {"kernel": 3, "stride": 2, "padding": 1, "bias": True, "channels": 6, "out channels": 6}
 

@@ -12,6 +12,8 @@ MAX_DATA = ("signed", "ties", "negative", "lowest", "minus infinity", "large", "
 
 
 class PoolSpace(Space):
+    layer_channels = ({"channels": 3}, {"channels": 64}, {"channels": 40})
+
     def __init__(self, op: str, rank: int) -> None:
         super().__init__(op, rank)
         self.is_max = "max" in op
@@ -35,6 +37,7 @@ class WindowSpace(PoolSpace):
         if self.is_max:
             self.options["dilation"] = (1, 2, "uneven")
             self.dtypes = (*FLOATS, *INTEGERS) if rank > 1 else FLOATS
+            self.byte_dtypes = ["i8"] * (rank == 2)
         else:
             self.options["count pad"] = (True, False)
             self.options |= {"divisor": (None, 5, 1)} if rank > 1 else {}
@@ -54,6 +57,11 @@ class WindowSpace(PoolSpace):
             {"kernel": (3, 5, 5), "stride": 1, "padding": "most"},
             {"kernel": 4},
             {"kernel": "whole"},
+            *[
+                {"kernel": (1, 3, 3), "stride": (1, 2, 2), "padding": "most", "indices": each}
+                for each in (False, True)
+                if rank == 3
+            ],
         )
         self.sensitive = {**overlapping, "stride": 2}
 

@@ -37,7 +37,7 @@ class ResizeSpace(Space):
         if mode.startswith("nearest"):
             self.data = COPY_DATA
         if mode.startswith("nearest") or (rank == 2 and mode != "area"):
-            self.dtypes, self.has_byte_images = (*FLOATS, "u8"), rank == 2
+            self.dtypes, self.byte_dtypes = (*FLOATS, "u8"), ["u8"] * (rank == 2)
         self.extents["batch"] = BATCHES[:-1]
         self.sized_options = tuple(f"output {name}" for name in self.spatial)
         self.presets = ({"given": "scale_factor"}, {"scale": "up"}, {"scale": "down"}, {"scale": "half"})
