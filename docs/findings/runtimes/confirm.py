@@ -108,7 +108,7 @@ def main(runtime, *names):
 
 
 if __name__ == "__main__":
-    names = [finding.name for finding in FINDINGS]
+    names = list(dict.fromkeys(finding.name for finding in FINDINGS))
     if sys.argv[1:2] not in (["onnxruntime"], ["openvino"]) or set(sys.argv[2:]) - set(names):
         print(f"{__doc__}\nFindings: {', '.join(names)}", file=sys.stderr)
         sys.exit(2)

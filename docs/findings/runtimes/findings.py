@@ -69,6 +69,11 @@ FINDINGS = [
         resize((1, 1, 7), 'coordinate_transformation_mode = "asymmetric", nearest_mode = "floor"'),
     ),
     Finding(
+        "nearest-rounding", BOTH, [array((1, 1, 14), *range(14))],
+        lambda x: F.interpolate(x, 8),
+        resize((1, 1, 8), 'coordinate_transformation_mode = "asymmetric", nearest_mode = "floor"'),
+    ),
+    Finding(
         "linear-nan-leak", ORT, [array((2, 1, 2), 1, 2, nan, nan)],
         lambda x: F.interpolate(x, 3, mode="linear"),
         resize((2, 1, 3), 'mode = "linear"'),
