@@ -39,6 +39,14 @@ def test_format_1_matches_by_structure():
     assert sample.stale({"avg_pool2d", "pad"}) == []
 
 
+def test_output_sizes_match_however_the_call_gives_them(tmp_path):
+    path = tmp_path / "e.toml"
+    append_entries(path, [{"where": {"output height": 8}, "status": "wrong", "reason": "eight"}])
+    for line in ("interpolate({}, scale_factor=0.5)", "avg_pool2d({}, 2)", "conv2d({}, f32[1,1,9,1])"):
+        assert known(Expectations(path), line.format("f32[1,1,16,4]")) == "eight"
+        assert known(Expectations(path), line.format("f32[1,1,18,16]")) is None
+
+
 def test_an_entry_is_reached_by_a_checked_case_that_it_is_about():
     sample = Expectations(SAMPLE)
     both = [f"{SAMPLE}:3 (the channel tail)", f"{SAMPLE}:13 (one case)"]

@@ -57,7 +57,7 @@ class Pattern:
             layouts = {tensor.layout for tensor in call.all_tensors.values()}
             simple = ((self.ops, {call.op}), (self.dtypes, {call.input.dtype}), (self.layouts, layouts))
             if all(wanted is None or wanted & found for wanted, found in simple):
-                known = features(call)
+                known = _features(call)
                 if all(name in known and each.holds(known[name]) for name, each in self.where.items()):
                     return True
         return False
@@ -92,6 +92,15 @@ class Pattern:
             _names(entry, "symptom", list(map(str, Symptom))),
             where,
         )
+
+
+def _features(call: Call) -> dict[str, Any]:
+    """With the output's sizes, which for most operators follow from the others, so that the shrinker omits them."""
+    known, shape = features(call), call.output_shape or ()
+    if len(shape) != len(call.input.shape):
+        return known
+    outputs = {f"output {name}": size for name, size in zip(_SPATIAL[::-1], shape[::-1]) if name in known}
+    return outputs | known
 
 
 def _texts(entry: dict[str, Any], key: str) -> list[str]:
