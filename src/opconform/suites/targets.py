@@ -20,8 +20,8 @@ DEFAULT_SUITE = "standard"
 #: The generated suites, each with the files that complete it.
 GENERATED = {
     "smoke": (),
-    "standard": ("edges.cases", "rejects.cases"),
-    "full": ("edges.cases", "rejects.cases", "long-axes.cases"),
+    "standard": ("edges.cases", "rejects.cases", "layers.cases"),
+    "full": ("edges.cases", "rejects.cases", "layers.cases", "long-axes.cases"),
 }
 DATA = Path(__file__).parent / "data"
 DTYPE_FAMILIES = {"floats": FLOATS, "floating": FLOATS, "halves": ("f16", "bf16"), "ints": INTEGERS}
