@@ -61,6 +61,11 @@ print(F.adaptive_avg_pool3d(x, (1, 1, 2)).flatten(), "expected 40000")
 x, w = torch.tensor([[[6e4], [6e4], [-6e4]]]).half().mT, torch.ones(1, 1, 3).half()
 print(F.conv_transpose1d(x, w)[0, 0, 2], F.conv_transpose1d(x.flip(2), w)[0, 0, 2], "expected 60000 twice")
 """,
+    "half-divisor-overflow": """
+x = torch.ones(1, 1, 65520, dtype=torch.half, requires_grad=True)
+(1000 * F.avg_pool1d(x, 65520)).sum().backward()
+print(x.grad[0, 0, 0], "expected", 1000 / 65520)
+""",
     "half-accumulators": """
 def gradient(function, *shape):
     x = torch.ones(shape, dtype=torch.bfloat16, requires_grad=True)
