@@ -126,13 +126,24 @@ def pooled(x):
         (on_fake_tensors, "FakeTensor"),
         (lambda: subprocess.run([sys.executable, "-c", ""]), "processes"),
         (lambda: os.system(f"'{sys.executable}' -c ''"), "processes"),
-        (lambda: list(torch.utils.data.DataLoader([1], num_workers=1)), "processes"),
     ],
 )
 def test_what_cannot_be_recorded_is_told(run, told):
     with opconform.capture() as captured:
         run()
     assert any(line.startswith("Not recorded") and told in line for line in captured.summary().splitlines())
+
+
+def test_a_data_loaders_workers_are_told():
+    """In another process: a fork of this one would share pytest-xdist's connection."""
+    program = (
+        "import opconform, torch\n"
+        "with opconform.capture() as captured:\n"
+        "    list(torch.utils.data.DataLoader([1], num_workers=1))\n"
+        "print(captured.summary())\n"
+    )
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert "Not recorded: any calls in the processes" in done.stdout, done.stderr
 
 
 def test_earlier_threads_are_told_and_other_commands_are_not():
