@@ -57,7 +57,7 @@ def _canonical_fill(fill: Fill, dtype_name: str) -> Fill | None:
     if not all(map(is_number, fill.args)):
         raise CaseError(f"{fill} takes numbers only")
     args = tuple(map(plain_number, fill.args))
-    if kind in ("special", "normal") and not dtype.is_float:
+    if kind in ("special", "spikes", "normal") and not dtype.is_float:
         raise CaseError(f"{kind}() needs a floating-point dtype, not {dtype_name}; use ints(lo,hi)")
     if kind == "special":
         if args:
@@ -70,6 +70,10 @@ def _canonical_fill(fill: Fill, dtype_name: str) -> Fill | None:
             raise CaseError(
                 f"{value} in {fill} is outside the range of {dtype_name}, {dtype.lowest} to {dtype.highest}"
             )
+    if kind == "spikes":
+        if len(args) != 1:
+            raise CaseError("spikes() takes one value, as in spikes(nan)")
+        return Fill(kind, args)
     if kind == "values":
         if not args:
             raise CaseError("values() needs at least one value")

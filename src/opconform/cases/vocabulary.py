@@ -79,4 +79,4 @@ NPU_FORMATS = {
     "fractal_z_3d": 33,
 }
 
-FILLS = ("uniform", "normal", "ints", "special", "values", "data")
+FILLS = ("uniform", "normal", "ints", "special", "spikes", "values", "data")

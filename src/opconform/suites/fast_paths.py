@@ -28,8 +28,8 @@ ROW_WORK = 800_000
 
 
 class FastPaths(Designer):
-    def __init__(self, space: Space) -> None:
-        super().__init__(space, "fast paths")
+    def __init__(self, space: Space, seed: str = "fast paths") -> None:
+        super().__init__(space, seed)
         dtypes = ["f32", "half", *space.byte_dtypes]
         self.paths = [(dtype, layouts) for dtype in dtypes for layouts in ("contiguous", "channels_last")]
 

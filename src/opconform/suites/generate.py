@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterator
 from opconform.cases.model import Case
 from opconform.suites.design import Designer
 from opconform.suites.fast_paths import FastPaths
+from opconform.suites.hidden_state import HiddenState
 from opconform.suites.space import Space
 from opconform.suites.spaces import SPACES
 
@@ -23,6 +24,7 @@ def _smoke(design: Designer) -> Iterator[Case]:
 
 def _standard(design: Designer) -> Iterator[Case]:
     yield from design.single_layouts()
+    yield from _hidden_state(HiddenState(design.space))
     if design.space.is_alias:  # on most devices it shares its kernels with the operator that it stands for
         yield from design.combinations(1)
         yield from design.plain(40)
@@ -46,6 +48,15 @@ def _standard(design: Designer) -> Iterator[Case]:
     yield from paths.wide(every_path=is_planar)
     yield from paths.pictures() if is_planar else ()
     yield from paths.long()
+
+
+def _hidden_state(rows: HiddenState) -> Iterator[Case]:
+    yield from rows.updates()
+    yield from rows.integer_lanes()
+    if not rows.space.is_alias:
+        yield from rows.large_updates()
+        yield from rows.inference()
+        yield from rows.spikes()
 
 
 def _full(design: Designer) -> Iterator[Case]:

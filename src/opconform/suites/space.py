@@ -50,6 +50,12 @@ class Space:
     layer_channels: Sequence[Pick] = ({"channels": 3}, {"channels": 32}, {"channels": 40})
     #: The data for those kernels.
     layer_data: Sequence[str] = ("signed",)
+    #: Sizes that make each tensor other than the input large enough for a kernel to cache what it derives from it.
+    large_weights: Sequence[Pick] = ()
+    #: Configurations, from narrow windows to wide ones, for which a kernel might carry state along a row.
+    windows: Sequence[Pick] = ({},)
+    #: Rare integer dtypes that `standard` still takes through each layout.
+    lane_dtypes: Sequence[str] = ()
 
     def __init__(self, op: str, rank: int, variant: str = "") -> None:
         self.op, self.rank = op, rank
@@ -83,6 +89,8 @@ class Space:
         data, dtype = pick["data"], pick["dtype"]
         if name == self.tensors[0]:
             return input_fill(data, dtype, copies=self.data is not SUM_DATA)
+        if name == GRADIENT and data == "huge spike":
+            return input_fill(data, dtype, copies=False)
         return {"whole": Fill("ints", (-2, 2)), "ties": Fill("ints", (1, 3)), "positive": Fill("uniform", (0, 1))}.get(
             data
         )
@@ -153,6 +161,8 @@ def input_fill(data: str, dtype: str, *, copies: bool) -> Fill | None:
         low, high = int(info.lowest), int(info.highest)
         ranges = {"ties": (0, 2), "negative": (low, min(-1, high) if low else 9), "lowest": (low, low + 1)}
         ranges |= {"large": (high - 9, high)} if copies else {"whole": (0, 9)}
+        if not copies and dtype == "i64":  # far past 32 bits, with sums that a double still holds
+            ranges["whole range"] = (-(2**40), 2**40)
         default = None if copies or dtype == "u8" else (max(low, -9), 9)
         return (bounds := ranges.get(data, default)) and Fill("ints", bounds)
     top = 6e4 if dtype == "f16" else 3e38 if copies else 1e9
@@ -171,6 +181,9 @@ def input_fill(data: str, dtype: str, *, copies: bool) -> Fill | None:
         "constant": Fill("values", (3.3,)),
         "minus infinity": Fill("values", (*[float("-inf")] * 10, -1)),
         "special": Fill("special"),
+        "huge spike": Fill("spikes", (6e4 if dtype == "f16" else 1e15 if dtype == "f64" else 1e9,)),
+        "nan spike": Fill("spikes", (float("nan"),)),
+        "infinite spike": Fill("spikes", (float("inf"),)),
     }.get(data)
 
 

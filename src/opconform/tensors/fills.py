@@ -29,3 +29,10 @@ def special(count: int, dtype: torch.dtype, generator: torch.Generator) -> torch
     places = torch.randperm(count, generator=generator)[: max(count // 8, min(len(kinds), (count + 1) // 2))]
     values[places] = torch.tensor(kinds, dtype=torch.float64)[torch.arange(len(places)) % len(kinds)]
     return values.to(dtype)
+
+
+def spikes(count: int, dtype: torch.dtype, generator: torch.Generator, value: float) -> torch.Tensor:
+    values = torch.rand(count, generator=generator, dtype=torch.float64) * 2 - 1
+    inset = min(4, count // 3)
+    values[inset] = values[-1 - inset] = float(value)
+    return values.to(dtype)

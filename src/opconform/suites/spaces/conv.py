@@ -30,6 +30,11 @@ class ConvSpace(Space):
         {"channels": inputs, "out channels": outputs}
         for inputs, outputs in ((3, 16), (32, 32), (40, 24), (64, 18), (136, 8))
     )
+    windows = (
+        {"kernel": 3, "padding": 1},
+        {"kernel": 1, "kernel width": 9, "groups": "depthwise"},
+        {"kernel": 1, "kernel width": 33},
+    )
 
     def __init__(self, op: str, rank: int) -> None:
         super().__init__(op, rank)
@@ -77,6 +82,11 @@ class ConvSpace(Space):
             else {"kernel": 5, "stride": 2, "padding": 2, "groups": "depthwise"},
             {"kernel": 3, "padding": 1, "groups": 6, "channels": 4, "out channels": 4, "bias": True},
             *_PRESETS_BY_RANK[rank],
+        )
+        wide = {1: 296, 2: 176, 3: 104}[rank]  # a weight of over 2^18 elements
+        self.large_weights = (
+            {"channels": wide, "out channels": wide, "stride": 1, "batch": 1},
+            {"channels": 16, "out channels": 1031, "kernel": 1, "padding": 0, "stride": 1, "batch": 1},
         )
         self.sensitive = {"kernel": 3, "stride": 2, "padding": 1, "bias": True, "channels": 6, "out channels": 6}
 

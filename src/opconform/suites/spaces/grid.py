@@ -26,6 +26,7 @@ class GridSampleSpace(Space):
         self.extents |= {f"output {name}": (4, 1, 3) for name in self.spatial}
         self.presets = ({}, {"padding": "border", "align": True}, {"padding": "reflection"})
         self.rarer_presets = ({"padding": "border", "align": False},)
+        self.large_weights = ({f"output {name}": {2: 182, 3: 28}[rank] for name in self.spatial} | {"batch": 1},)
         if mode == "nearest":
             self.data = COPY_DATA
 
@@ -57,6 +58,8 @@ class AffineGridSpace(Space):
     tensors = ("theta",)
     data = ("signed", "whole", "positive", "offset", "small")
     layer_channels = ({"channels": 3},)
+    large_weights = ({"batch": 1031},)
+    windows = ()
 
     def __init__(self, rank: int) -> None:
         super().__init__("affine_grid", rank)

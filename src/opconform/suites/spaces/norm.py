@@ -14,6 +14,8 @@ class GroupNormSpace(Space):
     data = (*SUM_DATA, "near eps", "constant")
     layer_channels = tuple({"channels": count} for count in (1, 4, 10, 16, 30))
     layer_data = ("signed", "offset")
+    large_weights = ({"groups": 32, "channels": 130},)
+    windows = ({}, {"groups": 8})
 
     def __init__(self, rank: int) -> None:
         super().__init__("group_norm", rank)

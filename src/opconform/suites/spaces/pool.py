@@ -41,7 +41,7 @@ class WindowSpace(PoolSpace):
         else:
             self.options["count pad"] = (True, False)
             self.options |= {"divisor": (None, 5, 1)} if rank > 1 else {}
-            self.rare_dtypes = ("i64",)
+            self.rare_dtypes = self.lane_dtypes = ("i64",)
         self.sized_options = ("kernel width",)
         overlapping = {"kernel": 3, "padding": "most"}
         self.presets = (
@@ -64,6 +64,12 @@ class WindowSpace(PoolSpace):
             ],
         )
         self.sensitive = {**overlapping, "stride": 2}
+        self.windows = (
+            {**overlapping, "stride": 1},
+            {"kernel": 2, "kernel width": 17, "stride": 1},
+            {"kernel": 1, "kernel width": 70, "stride": 2, "padding": "most"},
+            {"kernel": 1, "kernel width": 260, "stride": 1},
+        )
 
     def arguments(self, pick: Pick, rng: random.Random) -> Arguments:
         rank, sizes = self.rank, [pick[name] for name in self.spatial]
@@ -99,6 +105,7 @@ class AdaptiveSpace(PoolSpace):
         self.options["output"] = ("ragged", "one", "divisor", "same", "larger", "uneven")
         self.sized_options = tuple(f"output {name}" for name in self.spatial)
         self.presets = ({}, {"output": "one"}, {"output": "divisor"})
+        self.windows = tuple({"output": "same", "output width": out} for out in (701, 50, 7))
         # Fixed outputs, as classifiers and pyramids have; then windows of one length that are not evenly spaced.
         self.rarer_presets = (
             *(dict.fromkeys(self.sized_options, out) for out in (2, 3, 7)),

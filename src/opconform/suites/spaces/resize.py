@@ -45,6 +45,9 @@ class ResizeSpace(Space):
             {"ratios": ratios, "given": ("size", "scale_factor")[turn % 2]}
             for turn, ratios in enumerate(dict.fromkeys(each[-rank:] for each in _RATIOS))
         ]
+        self.windows = ({"scale": "down"}, {"scale": "up"}, {"scale": "same", "output width": 27})[
+            : 3 if antialias or mode == "area" else 2 if mode in WEIGHTED_MODES else 1
+        ]
         self.sensitive = {"scale": "down" if antialias else "up", "given": "scale_factor", "height": 7, "width": 9}
 
     def _factor(self, kind: str, size: int, rng: random.Random, frugal: bool) -> float:

@@ -1,0 +1,112 @@
+"""Rows for faults that one ordinary call cannot show: state kept between calls or along a row, and integer lanes."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+
+from opconform.cases.model import GRADIENT, Case
+from opconform.cases.vocabulary import DTYPES, LAYOUTS
+from opconform.suites.design import RACE_RUNS
+from opconform.suites.fast_paths import SIZES, FastPaths
+from opconform.suites.space import Pick, Space
+
+#: A cache often starts only above some size. With 4 channels these planes give a tensor of over 2^16 elements.
+CACHED_SIZES = {1: (16500,), 2: (130, 131), 3: (17, 31, 33)}
+#: Longer than the widest tile that a NaN may spoil, several times over.
+LONG_ROW = 1100
+#: A 512-bit vector of bytes, and a tail.
+VECTOR = 67
+
+
+class HiddenState(FastPaths):
+    def __init__(self, space: Space) -> None:
+        super().__init__(space, "hidden state")
+        #: Most specialised kernels are for images, so other ranks take every second row.
+        self._step = 1 if space.rank == 2 and not space.is_alias else 2
+
+    def _base(self) -> Pick:
+        switches = {name: on for name, on in self.space.sensitive.items() if on is True}
+        return {**self._ordinary(), **switches, "batch": 2, "salt": self.rng.getrandbits(30)}
+
+    def _twice(self, pick: Pick) -> Case:
+        """The second call gets new values in the first one's tensors, while the first one's results are still held."""
+        call = self.space.call(pick)
+        return Case((call, call))
+
+    def updates(self) -> Iterator[Case]:
+        """Each everyday configuration twice, on each path, as inference and as training."""
+        space = self.space
+        channels = {name: 16 for name in space.extents if "channels" in name}
+        sizes = self._spatial(SIZES[space.rank]["small"][-1])
+        turns = [("forward", path) for path in self.paths] + [("backward", self.paths[0]), ("backward", self.paths[3])]
+        count = max(len(turns), len(space.presets))
+        rows = zip(itertools.cycle(turns), itertools.cycle(space.presets))
+        for (direction, path), preset in itertools.islice(rows, 0, count, 1 if space.large_weights else self._step):
+            yield self._twice(
+                {**self._base(), **channels, **sizes, **preset, **self._on_path(*path), "pass": direction}
+            )
+
+    def large_updates(self) -> Iterator[Case]:
+        """The same where each tensor in turn is large: the input by its planes, and then any weights."""
+        space = self.space
+        few = {name: 2 for name in space.extents if "channels" in name} | self._spatial((3,) * space.rank)
+        planes = {**few, **self._spatial(CACHED_SIZES[space.rank]), "frugal": True}
+        rows = [{**planes, "pass": "forward"}]
+        if self._step == 1 or space.large_weights:
+            rows.append({**planes, **self._on_path("half", "channels_last")})
+        for sizes in space.large_weights:
+            rows += [{**few, **sizes, "pass": "forward"}, {**few, **sizes}]
+            rows.append({**few, **sizes, **self._on_path("half", "channels_last"), "pass": "forward"})
+        for row in rows:
+            yield self._twice({**self._base(), **space.presets[0], **row})
+
+    def inference(self) -> Iterator[Case]:
+        """Forward calls alone, for which a kernel may keep a buffer: many runs of one, and neighbours of one size."""
+        space = self.space
+        base = {**self._base(), **space.sensitive, **self._spatial(SIZES[space.rank]["small"][0]), "pass": "forward"}
+        yield self._case(base, RACE_RUNS)
+        for name, choices in itertools.islice(space.options.items(), 0, None, self._step):
+            yield Case(tuple(space.call({**base, name: choice}) for choice in (*choices[:3], choices[0])))
+
+    def spikes(self) -> Iterator[Case]:
+        """One huge or non-finite value near each end of long rows, under narrow and wide windows."""
+        space = self.space
+        paths = itertools.cycle(
+            [("f32", "contiguous"), ("f32", "channels_last"), ("half", "contiguous"), self.paths[3]]
+        )
+        outer = itertools.cycle(space.spatial[:-1])
+        for window in space.windows:
+            thin = {name: 2 for name in space.extents if "channels" in name} | self._spatial((3,) * space.rank)
+            along_rows = {
+                **self._ordinary(),
+                **thin,
+                **self._spatial((*[3] * (space.rank - 1), LONG_ROW)),
+                "frugal": True,
+            }
+            yield self._case({**along_rows, **window, "data": "huge spike"})
+            yield self._case({**along_rows, **window, "data": "nan spike", "pass": "forward"})
+            for data in ("infinite spike", "huge spike")[: 3 - self._step]:
+                yield self._case(
+                    {**along_rows, **window, **self._on_path(*next(paths)), "data": data, "pass": "forward"}
+                )
+        for data in ("huge spike", "nan spike") if space.rank > 1 and space.windows else ():
+            tall = {**thin, next(outer): 300, **space.windows[0], "output width": 3, "frugal": True}
+            yield self._case({**self._ordinary(), **tall, "data": data, "pass": "forward"})
+
+    def integer_lanes(self) -> Iterator[Case]:
+        """Each integer dtype over its whole range, in each layout, with channels and rows that fill vectors."""
+        space = self.space
+        dtypes = [dtype for dtype in (*space.dtypes, *space.lane_dtypes) if not DTYPES[dtype].is_float]
+        main = ("contiguous", "channels_last")
+        others = [layout for layout in (*LAYOUTS, "blocked") if layout not in (*main, "broadcast")]
+        presets = itertools.cycle((*space.presets, *space.rarer_presets))
+        for dtype in dtypes:
+            rows = [(layout, preset) for layout in main for preset in space.presets[: 4 // self._step**2]]
+            rows += [(layout, next(presets)) for layout in others[self.rng.randrange(self._step) :: self._step]]
+            for layout, preset in rows:
+                sizes = {"channels": VECTOR, **self._spatial((*[3] * (space.rank - 1), VECTOR)), "batch": 1}
+                switches = {name: self.rng.choice(each) for name, each in space.options.items() if len(each) == 2}
+                layouts = {f"{name} layout": layout for name in (*space.tensors, GRADIENT)}
+                pick = {**self._ordinary(), **switches, **sizes, **preset, **layouts, "layouts": None}
+                yield self._case({**pick, "dtype": dtype, "data": "whole range", "frugal": space.rank == 3})
