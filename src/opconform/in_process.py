@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import warnings
-from collections.abc import Iterable, Mapping
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -16,13 +17,21 @@ from opconform.backends.names import kernels_path
 from opconform.backends.registry import open_backend
 from opconform.cases.model import Case
 from opconform.engine.check import check_case
+from opconform.engine.referee import Referee
+from opconform.engine.referee_process import RefereeProcess
 from opconform.engine.settings import Settings
+from opconform.engine.tampering import Changes, Fingerprint
 from opconform.errors import UsageError
 from opconform.isolated import Answer
 from opconform.numerics.allowances import Allowances
+from opconform.results.model import Result, Status
 from opconform.simulator import is_installed
+from opconform.specs.registry import BUILT_IN
 
 _open_once = cache(open_backend)
+#: Referees that wait for the next check. A forked child must not share its parent's.
+_idle: list[RefereeProcess] = []
+os.register_at_fork(after_in_child=_idle.clear)
 
 
 def _open(name: str, allow: Allowances) -> Backend:
@@ -48,11 +57,52 @@ def as_backend(backend: Any, allow: Allowances, device: str = "cpu") -> Backend:
     return Functions(lambda op: getattr(backend, op, None), host, label)
 
 
-def run_here(cases: Iterable[Case], backend: Any, settings: Settings, device: str) -> Answer:
+@contextmanager
+def _independent_referee() -> Iterator[RefereeProcess]:
+    try:
+        referee = _idle.pop()
+    except IndexError:
+        referee = RefereeProcess.spawn()
+    try:
+        yield referee
+    finally:
+        if referee.broken:
+            referee.close()
+        else:
+            referee.release()
+            _idle.append(referee)
+
+
+def _check(case: Case, backend: Backend, settings: Settings) -> Result:
+    """An operator that this program registered exists nowhere else, so its reference has to run here."""
+    with _independent_referee() as referee:
+        return check_case(case, backend, settings, lambda op: referee if op in BUILT_IN else Referee())
+
+
+@cache
+def _pristine() -> Fingerprint:
+    with _independent_referee() as referee:
+        return referee.run("opconform.engine.tampering:fingerprint")
+
+
+def _withhold_doubtful_passes(cases: Sequence[Case], results: list[Result], settings: Settings) -> None:
+    """Afterwards, since a backend may change torch on its first call."""
+    changes = None
+    for case, result in zip(cases, results):
+        for position, call in enumerate(case.calls):
+            if result.status is Status.PASS and call.op not in BUILT_IN:
+                changes = changes or Changes(_pristine())
+                if doubt := changes.doubt(call, position, settings):
+                    result.status, result.reason, result.closeness = Status.UNDECIDED, doubt, None
+
+
+def run_here(cases: Sequence[Case], backend: Any, settings: Settings, device: str) -> Answer:
     """The caller's inference mode, autocast and default device are set aside, since each would change the verdict."""
     # torch 2.6's get_default_device does not see `with torch.device(...)`.
     on_cpu = nullcontext() if torch.empty(0).is_cpu else torch.device("cpu")
     with warnings.catch_warnings(), torch.inference_mode(False), torch._C._DisableAutocast(), on_cpu:
         warnings.simplefilter("ignore")
         opened = as_backend(backend, settings.allow, device)
-        return Answer([check_case(case, opened, settings) for case in cases], opened.describe().simulated)
+        results = [_check(case, opened, settings) for case in cases]
+        _withhold_doubtful_passes(cases, results, settings)
+        return Answer(results, opened.describe().simulated)

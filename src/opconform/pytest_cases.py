@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +19,11 @@ from opconform.errors import BackendUnavailable, UsageError
 from opconform.expectations.file import Expectations
 from opconform.language import read_cases
 from opconform.pytest_plugin import OPTIONS, SIMULATED_PROPERTY
+from opconform.reports.facts import regression_notes
 from opconform.reports.text import describe_failure, printable
-from opconform.results.model import Status
+from opconform.results.model import Result, Status
+from opconform.results.run_info import RunInfo
+from opconform.results.summary import Summary
 from opconform.specs import get_spec
 
 
@@ -46,6 +50,10 @@ class _Target:
 _TARGET = pytest.StashKey[_Target]()
 
 
+def _warn(message: str) -> None:
+    warnings.warn(pytest.PytestWarning(printable(message)), stacklevel=1)
+
+
 def _target(config: pytest.Config) -> _Target:
     if _TARGET not in config.stash:
         given = {name: config.getoption(f"opconform_{name}") for name in OPTIONS}
@@ -53,9 +61,22 @@ def _target(config: pytest.Config) -> _Target:
         options = configure(**given)
         kernels = kernels_path(options.backend)  # absolute, since other tests may change the folder
         target = _Target(str(kernels.absolute()) if kernels else options.backend, options.settings())
-        target.expectations = Expectations(options.expect) if options.expect else None
+        target.expectations = Expectations(options.expect.absolute(), _warn) if options.expect else None
         config.stash[_TARGET] = target
     return config.stash[_TARGET]
+
+
+def session_failures(config: pytest.Config, stored: list[dict[str, Any]]) -> list[str]:
+    """What fails the session though no test shows it. `stored` are its cases' results, as JSON."""
+    results, target = list(map(Result.from_json, stored)), _target(config)
+    info, summary = RunInfo(target.backend, seed=target.settings.seed), Summary(results)
+    if target.expectations:
+        afresh = Expectations(target.expectations.path)  # under pytest-xdist, other processes did the marking
+        for result in results:
+            afresh.mark(result)
+        afresh.conclude(info, summary)
+    nothing = f"Nothing was checked: {printable(target.backend)} ran none of the cases to a verdict."
+    return regression_notes(info) + [nothing] * (not summary.checked_anything)
 
 
 class CasesFile(pytest.File):
@@ -79,6 +100,7 @@ class CaseItem(pytest.Item):
     def __init__(self, *, case: Case, line: int, **node: Any) -> None:
         super().__init__(**node)
         self.case, self.line = case, line
+        self.opconform_result: Result | None = None
         self.add_marker("opconform")
         self.user_properties.append(("case", printable(case.id)))
         for call in case.calls:
@@ -88,6 +110,7 @@ class CaseItem(pytest.Item):
     def runtest(self) -> None:
         target = _target(self.config)
         outcome = target.check(self.case)
+        self.opconform_result = Result(**{each.name: getattr(outcome, each.name) for each in fields(Result)})
         if outcome.simulated:
             self.user_properties.append((SIMULATED_PROPERTY, True))
         if target.expectations:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import os
+from collections.abc import Generator
 from pathlib import Path
 from typing import Any
 
@@ -39,8 +41,39 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "opconform: a case from a .cases file")
+    config.pluginmanager.register(_WholeSession())
     if config.getoption("opconform_sim"):
         _install_simulator()
+
+
+class _WholeSession:
+    """Fails a session whose cases checked nothing, or that does worse than its expectations file records."""
+
+    def __init__(self) -> None:
+        self._results: list[dict[str, Any]] = []
+        self._failures: list[str] = []
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, None]:
+        report = (yield).get_result()
+        if call.when == "call" and (result := getattr(item, "opconform_result", None)):
+            report.opconform_result = json.dumps(result.to_json())  # pytest-xdist carries plain text home
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if result := getattr(report, "opconform_result", None):
+            self._results.append(json.loads(result))
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if self._results and not hasattr(session.config, "workerinput"):
+            from opconform.pytest_cases import session_failures
+
+            self._failures = session_failures(session.config, self._results)
+            if self._failures and session.exitstatus == pytest.ExitCode.OK:
+                session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        for failure in self._failures:
+            terminalreporter.write_line(f"FAILED opconform: {failure}", red=True)
 
 
 def _install_simulator() -> None:

@@ -11,9 +11,10 @@ import torch
 
 from opconform.backends.base import Backend
 from opconform.backends.functions import KernelsFile
+from opconform.backends.hardware import ascend_without_torch_npu, instead_of_simulating
 from opconform.backends.names import ENTRY_POINT_GROUP, TORCH_DEVICES, kernels_path, known_backends
 from opconform.backends.npu import NpuBackend
-from opconform.backends.torch_device import Cuda, TorchDevice, device_count, load_extensions
+from opconform.backends.torch_device import Cuda, TorchDevice, cuda_obstacle, device_count, load_extensions
 from opconform.errors import BackendUnavailable, UsageError, describe_error, suggest
 from opconform.numerics.allowances import Allowances
 
@@ -62,25 +63,39 @@ def _from_entry_point(entry: EntryPoint, argument: str | None, allow: Allowances
 
 
 def choose_backend() -> tuple[str, list[str]]:
-    """What `auto` means here, and notes on hardware that was passed over. Best asked in a process of its own."""
+    """What `auto` means here, and notes on hardware that was passed over. Best asked in a process of its own.
+
+    Raises `BackendUnavailable` rather than let the simulator pass in the place of a device that is broken.
+    """
     simulator = import_module("opconform.simulator")
     if simulator.is_installed():
         return "sim", []
     last_resort = "cpu" if simulator.why_unavailable() else "sim"
-    notes: list[str] = []
+    obstacles: dict[str, str | None] = {}
     if find_spec("torch_npu"):
         try:
             NpuBackend()
-            return "npu", notes
+            return "npu", []
         except BackendUnavailable as error:
-            notes.append(f"npu was passed over: {error}")
+            obstacles["npu"] = str(error)
+    else:
+        obstacles["npu"] = ascend_without_torch_npu()
+    chosen = _working_accelerator()
+    if chosen != "cuda":
+        obstacles["cuda"] = cuda_obstacle()
+        failed = {name: why for name, why in load_extensions().items() if name != "torch_npu"}
+        obstacles |= {name: f"the torch extension {name} failed to load: {why}" for name, why in failed.items()}
+    if chosen is None and any(obstacles.values()):
+        raise instead_of_simulating(list(filter(None, obstacles.values())))
+    return chosen or last_resort, [f"{name} was passed over: {why}" for name, why in obstacles.items() if why]
+
+
+def _working_accelerator() -> str | None:
     if torch.cuda.is_available():
-        return "cuda", notes
+        return "cuda"
     load_extensions()
-    for kind in ("xpu", "mps", "mtia", "hpu", torch._C._get_privateuse1_backend_name()):
-        if kind != "npu" and device_count(kind):
-            return kind, notes
-    return last_resort, notes
+    kinds = ("xpu", "mps", "mtia", "hpu", torch._C._get_privateuse1_backend_name())
+    return next((kind for kind in kinds if kind != "npu" and device_count(kind)), None)
 
 
 def resolve_backend(name: str) -> tuple[list[str], list[str]]:

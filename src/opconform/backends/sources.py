@@ -44,5 +44,13 @@ def imported_modules(source: bytes) -> Iterator[str]:
             yield node.module.partition(".")[0]
 
 
+def registers_operators(path: Path) -> bool:
+    """Decided by reading, since any other kernels file must only ever run in a worker."""
+    return path.is_file() and any(
+        b"register_operator" in source and "opconform" in imported_modules(source)
+        for source in local_sources(path).values()
+    )
+
+
 def fingerprint(path: Path) -> str:
     return hashlib.sha256(repr(sorted(local_sources(path).items())).encode()).hexdigest()[:16]

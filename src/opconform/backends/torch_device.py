@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import platform
 import re
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ from typing import Any
 import torch
 
 from opconform.backends.base import Backend, Description, Script, Unsupported
+from opconform.backends.hardware import nvidia_driver
 from opconform.cases.model import Call
 from opconform.errors import BackendUnavailable, describe_error
 from opconform.numerics.allowances import TF32, Allowances
@@ -21,6 +23,8 @@ from opconform.numerics.allowances import TF32, Allowances
 _NO_KERNEL = re.compile(
     r"not implemented for '\w+'|not (currently )?(supported|implemented) (on|for) (the )?MPS|doesn't support float64"
 )
+#: How a CUDA build says that this is simply a machine without a GPU.
+_NO_GPU = re.compile(r"Found no NVIDIA driver|No (CUDA|HIP) GPUs are available|not compiled with CUDA")
 
 
 @cache
@@ -41,6 +45,23 @@ def load_extensions() -> dict[str, str]:
 def device_count(kind: str) -> int:
     module = getattr(torch, kind, None)
     return module.device_count() if module is not None and module.is_available() else 0
+
+
+def cuda_obstacle() -> str | None:
+    """Why a GPU that this machine seems to have cannot be used. Call it where CUDA is not available."""
+    driver = nvidia_driver()
+    if not (torch.version.cuda or torch.version.hip):
+        return driver and f"this machine has an NVIDIA driver ({driver}), but torch {torch.__version__} lacks CUDA"
+    try:
+        torch.cuda.init()
+        cause = None
+    except Exception as error:
+        cause = describe_error(error, 500)
+    if not driver and (cause is None or _NO_GPU.search(cause)):
+        return None
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    hint = "" if visible is None else f" (CUDA_VISIBLE_DEVICES is {visible!r})"
+    return f"CUDA cannot start: {cause or 'torch finds no device'}{hint}"
 
 
 class TorchDevice(Backend):

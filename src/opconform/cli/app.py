@@ -8,6 +8,7 @@ import typer
 
 from opconform import __version__
 from opconform.cli import backends, capture, diff, expect, fuzz, listing, report, run, selftest, test
+from opconform.cli.starting import RunCommand
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -28,12 +29,12 @@ def opconform(
     """
 
 
-app.command("run")(run.run)
+app.command("run", cls=RunCommand)(run.run)
 app.command("list")(listing.list_cases)
 app.command("backends")(backends.backends)
 app.command("test")(test.test)
 app.command("selftest")(selftest.selftest)
-app.command("fuzz")(fuzz.fuzz)
+app.command("fuzz", cls=RunCommand)(fuzz.fuzz)
 app.command("capture", context_settings={"allow_interspersed_args": False})(capture.capture)
 app.command("report")(report.report)
 app.command("diff")(diff.diff)

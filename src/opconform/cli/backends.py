@@ -12,7 +12,11 @@ def backends() -> None:
     from opconform.reports.text import printable
 
     settings = Settings()
-    print(f"{'auto':<13}means {resolve_backends('auto', settings)[0][0]} here")
+    try:
+        meaning = f"means {resolve_backends('auto', settings)[0][0]} here"
+    except BackendUnavailable as error:
+        meaning = f"unavailable: {error}"
+    print(printable(f"{'auto':<13}{meaning}"))
     for name in known_backends():
         try:
             with Child(name, settings) as child:

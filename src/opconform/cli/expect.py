@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from opconform.cli import options
+from opconform.errors import UsageError
 
 DEFAULT_FILE = Path("expectations.toml")
 
@@ -20,36 +21,36 @@ def expect(
         Path | None, typer.Option("--output", "-o", metavar="FILE", help="Default: expectations.toml.")
     ] = None,
     exact: Annotated[bool, typer.Option("--exact", help="List the failing cases themselves, not patterns.")] = False,
+    measure: Annotated[
+        bool, typer.Option("--measure", help="Also set the limits of the file's own entries from this run.")
+    ] = False,
     operators: options.Operators = None,
 ) -> None:
-    """Add a run's findings to an expectations file, so that only new failures fail the next run."""
+    """Record a run's failures and what it checked, so that only what is new or worse fails the next run."""
     from opconform.cli.config import configure
     from opconform.cli.messages import warn
-    from opconform.expectations.file import Expectations, append_entries
+    from opconform.expectations.update import update_file
+    from opconform.reports.facts import gaps
     from opconform.reports.text import plural, printable
     from opconform.results.folder import ResultsFolder
 
     config = configure(out=folder, expect=output, operators=operators)
     config.settings()
-    path, results = config.expect or DEFAULT_FILE, ResultsFolder(config.out, warn)
-    results.info()
-    failures = [result for result in results.results() if result.status.fails]
-    uncovered = {each.case: each for each in (Expectations(path).marked(failures) if path.exists() else failures)}
-    uncovered = {case: each for case, each in uncovered.items() if each.known is None or not path.exists()}
-    entries: list[dict[str, Any]] = []
-    for finding in results.findings():
-        if finding.patterns and not exact and any(case in uncovered for case in finding.members):
-            entries += [{**pattern, "reason": finding.summary} for pattern in finding.patterns]
-            for case in finding.members:
-                uncovered.pop(case, None)
-    for result in uncovered.values():
-        entries.append(
-            {"case": result.case, "status": str(result.status), "reason": (result.reason or "").split("\n")[0]}
+    path, stored = config.expect or DEFAULT_FILE, ResultsFolder(config.out, warn)
+    info, results = stored.info(), list(stored.results())
+    if not any(result.status.checked for result in results):
+        raise UsageError(f"{config.out} checked nothing, so there is nothing to record")
+    for note in gaps(info, len(results)):
+        warn(f"{config.out}: {note}")
+    update = update_file(path, results, stored.findings(), info.seed, exact=exact, measure=measure)
+    lines = [f"Accepted: {each}" for each in update.accepted]
+    if update.measured:
+        lines.append(f"Set the limits of {plural(update.measured, 'pattern')} from {config.out}.")
+    if update.added:
+        lines.append(
+            f"Added {plural(update.added, 'pattern')} to {path}. Edit the reasons, then run with --expect {path}"
         )
-    if not entries:
-        print(printable(f"Nothing to add: {config.out} has no failure that {path} lacks."))
-        return
-    append_entries(path, entries)
-    print(
-        printable(f"Added {plural(len(entries), 'pattern')} to {path}. Edit the reasons, then run with --expect {path}")
-    )
+    else:
+        recorded = f" {path} now records what was checked." * update.changed
+        lines.append(f"Nothing to add: {config.out} has no failure that {path} lacks.{recorded}")
+    print(printable("\n".join(lines)))

@@ -5,12 +5,17 @@ from __future__ import annotations
 import itertools
 import random
 from collections.abc import Iterator
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from opconform.cli import options
+from opconform.cli.starting import replacing_a_run
 from opconform.errors import UsageError
+
+if TYPE_CHECKING:
+    from opconform.engine.messages import Task
+    from opconform.suites.targets import Selection
 
 #: If this many draws in a row give no new case that the filters select, there is none.
 FRUITLESS_DRAWS = 5000
@@ -35,38 +40,40 @@ def fuzz(
     """Check a backend on fresh random cases until the time is up."""
     from opconform.cli.config import configure, parse_duration
     from opconform.cli.session import Session
+
+    with replacing_a_run(out):
+        seconds = parse_duration(time)
+        config = configure(
+            targets=["fuzz"],
+            backend=backend,
+            out=out,
+            op=op,
+            dtype=dtype,
+            allow=allow,
+            seed=random.randrange(10**6) if seed is None else seed,
+            jobs=jobs,
+            timeout=timeout,
+            expect=expect,
+            shrink=shrink,
+            shrink_time=shrink_time,
+        )
+        session, tasks = Session(config), _tasks(config.seed, config.selection())
+        if (first := next(tasks, None)) is None:
+            raise UsageError("nothing to check: no operator's parameter space has what --op and --dtype select")
+        session.console.print(f"Fuzzing for {time} with --seed {config.seed}")
+        raise typer.Exit(session.run_stream(itertools.chain([first], tasks), seconds))
+
+
+def _tasks(seed: int, selection: Selection) -> Iterator[Task]:
     from opconform.engine.messages import Task
     from opconform.suites.generate import fresh_cases
 
-    seconds = parse_duration(time)
-    config = configure(
-        targets=["fuzz"],
-        backend=backend,
-        out=out,
-        op=op,
-        dtype=dtype,
-        allow=allow,
-        seed=random.randrange(10**6) if seed is None else seed,
-        jobs=jobs,
-        timeout=timeout,
-        expect=expect,
-        shrink=shrink,
-        shrink_time=shrink_time,
-    )
-    session, selection = Session(config), config.selection()
-
-    def tasks() -> Iterator[Task]:
-        source = fresh_cases(config.seed, selection.ops)
-        seen: set[int] = set()
-        while True:
-            drawn = itertools.islice(source, FRUITLESS_DRAWS)
-            case = next((each for each in drawn if each in selection and hash(each.id) not in seen), None)
-            if case is None:
-                if not seen:
-                    raise UsageError("nothing to check: no operator's parameter space has what --op and --dtype select")
-                return
-            seen.add(hash(case.id))
-            yield Task.of(case, "fuzz")
-
-    session.console.print(f"Fuzzing for {time} with --seed {config.seed}")
-    raise typer.Exit(session.run_stream(tasks(), seconds))
+    source = fresh_cases(seed, selection.ops)
+    seen: set[int] = set()
+    while True:
+        drawn = itertools.islice(source, FRUITLESS_DRAWS)
+        case = next((each for each in drawn if each in selection and hash(each.id) not in seen), None)
+        if case is None:
+            return
+        seen.add(hash(case.id))
+        yield Task.of(case, "fuzz")

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from opconform.cli.messages import say, warn
+from opconform.cli.starting import replacing_a_run
 from opconform.errors import UsageError
 
 
@@ -31,10 +32,12 @@ def report(
     from opconform.results.folder import DEFAULT_FOLDER, HTML, ResultsFolder
     from opconform.results.merge import Part, choose_parts, merge, missing_shards
 
-    given = [Part.read(ResultsFolder(path, warn)) for path in folders]
-    parts = choose_parts(given, warn)
+    def read_parts() -> list[Part]:
+        return choose_parts([Part.read(ResultsFolder(path, warn)) for path in folders], warn)
+
     sources = {path.resolve() for path in folders}
     if len(sources) == 1 and (out is None or out.resolve() in sources):
+        parts = read_parts()
         target, info, summary = parts[0].folder, parts[0].info, parts[0].summary
         with target.locked():
             write_reports(target, info, summary)
@@ -45,9 +48,11 @@ def report(
             raise UsageError(f"{target.path} is one of the folders to merge; give --out another folder")
         if out is None and target.has_run():
             raise UsageError(f"{target.path} already holds a run; say with --out where the merged results go")
-        with target.locked():
-            info, summary = merge(parts, target, warn)
-            write_reports(target, info, summary)
+        with replacing_a_run(target.path):
+            parts = read_parts()
+            with target.locked():
+                info, summary = merge(parts, target, warn)
+                write_reports(target, info, summary)
 
     status, verdict = summary.verdict(info)
     merged = f" from {len(parts)} folders" if len(parts) > 1 else ""
@@ -58,6 +63,6 @@ def report(
     say(verdict, "red" if status else "green")
     for note in caveats(info, summary.total):
         say(note, "yellow")
-    if gaps(info, summary.total) or not summary.checked:
+    if gaps(info, summary.total) or not summary.checked_anything:
         raise typer.Exit(2)
     raise typer.Exit(status if gate else 0)

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from opconform.cli import options
+from opconform.cli.starting import replacing_a_run
 from opconform.errors import UsageError
 
 MAX_SHARDS = 10_000
@@ -46,29 +47,30 @@ def run(
     from opconform.cli.config import configure
     from opconform.cli.session import Session, make_plan
 
-    config = configure(
-        targets=targets,
-        backend=backend,
-        out=out,
-        op=op,
-        dtype=dtype,
-        check=check,
-        prec=prec,
-        prec16=prec16,
-        allow=allow,
-        seed=seed,
-        repeat=repeat,
-        jobs=jobs,
-        timeout=timeout,
-        expect=expect,
-        operators=operators,
-        shrink=shrink,
-        shrink_time=shrink_time,
-    )
-    part = None if shard is None else _parse_shard(shard)
-    session = Session(config, scheduler)
-    plan = make_plan(config, refuse_oversized=not (skip_oversized or scheduler))
-    raise typer.Exit(session.run_plan(plan, shard=part, resume=resume))
+    with replacing_a_run(out):
+        config = configure(
+            targets=targets,
+            backend=backend,
+            out=out,
+            op=op,
+            dtype=dtype,
+            check=check,
+            prec=prec,
+            prec16=prec16,
+            allow=allow,
+            seed=seed,
+            repeat=repeat,
+            jobs=jobs,
+            timeout=timeout,
+            expect=expect,
+            operators=operators,
+            shrink=shrink,
+            shrink_time=shrink_time,
+        )
+        part = None if shard is None else _parse_shard(shard)
+        session = Session(config, scheduler)
+        plan = make_plan(config, refuse_oversized=not (skip_oversized or scheduler))
+        raise typer.Exit(session.run_plan(plan, shard=part, resume=resume))
 
 
 def _parse_shard(text: str) -> tuple[int, int]:

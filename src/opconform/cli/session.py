@@ -53,7 +53,7 @@ class Session:
         if scheduler is None:  # so that torch loads while the cases are read
             warm_up(backward=any(target in (*GENERATED, "fuzz") for target in config.targets))
         self.settings = config.settings()
-        self.expectations = Expectations(config.expect) if config.expect else None
+        self.expectations = Expectations(config.expect, warn) if config.expect else None
         self.console = make_console()
 
     def run_plan(self, plan: Plan, *, shard: tuple[int, int] | None, resume: bool) -> int:
@@ -166,9 +166,7 @@ class Session:
             info.complete = True
             runner.release()
             if self.expectations is not None:
-                unused = self.expectations.stale({op for op, each in summary.coverage.items() if each.checked})
-                info.unreached_expectations = self.expectations.unreached()
-                info.stale_expectations = [each for each in unused if each not in info.unreached_expectations]
+                self.expectations.conclude(info, summary)
             if summary.failures and self.config.shrink:
                 self._save_counts(info, summary)
                 findings = self._triage(runner)

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from importlib.util import find_spec
 from pathlib import Path
 
 from opconform.compat.discover import find_files
-from opconform.compat.report import MARKS, Report
+from opconform.compat.model import Outcome
+from opconform.compat.report import JUNIT_START, MARKS, Report
 from opconform.compat.supervisor import Supervisor
 from opconform.engine.settings import Settings
 from opconform.errors import UsageError
 from opconform.reports.text import printable
+
+UNFINISHED = "the run did not start, or did not get to its end"
 
 
 def run_tests(
@@ -20,6 +23,9 @@ def run_tests(
 ) -> int:
     """The exit status. Raises `UsageError` for a run that checked nothing."""
     began = time.monotonic()
+    if junit and junit.is_file() and junit.read_bytes().startswith(JUNIT_START):
+        with suppress(OSError):  # an earlier run's, which would stand for this one if it failed to start
+            junit.write_bytes(Report(False, None, False, [Outcome("opconform", "", "failed", UNFINISHED)]).junit())
     if not find_spec("pytest"):
         raise UsageError("opconform test runs its files with pytest, which is not installed; pip install pytest")
     if not (files := find_files(targets)):

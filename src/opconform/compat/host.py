@@ -28,6 +28,7 @@ from opconform.compat.routing import Router
 from opconform.compat.strict.audit import Audit
 from opconform.engine.machine import core_count
 from opconform.engine.messages import Refusal
+from opconform.engine.referee_process import RefereeProcess
 from opconform.engine.settings import Settings
 from opconform.errors import describe_error
 from opconform.simulator.lacks import why_lacking
@@ -44,6 +45,7 @@ def run_file(_: None, settings: Settings, job: Job, file: str, done: set[str], p
     path = Path(os.path.abspath(file))
     places.given_names[str(path)] = file
     os.environ["SET_NPU_DEVICE"] = str(job.npu or 0)  # what torch_npu's TestCase reads
+    referee = RefereeProcess.fork() if job.strict else None  # before the device and the test can change torch
     if job.npu is None:
         simulator.install()
     else:
@@ -51,7 +53,7 @@ def run_file(_: None, settings: Settings, job: Job, file: str, done: set[str], p
     threads = os.environ.get("OMP_NUM_THREADS", "")
     torch.set_num_threads(max(int(threads), 1) if threads.isdecimal() else core_count())
     router = Router(job.routed_to, pipe, scratch) if job.routed_to else None
-    audit = Audit(settings, on_hardware=job.npu is not None and not router) if job.strict else None
+    audit = Audit(settings, on_hardware=job.npu is not None and not router, referee=referee) if referee else None
     run = _FileRun(path, file, done, pipe, router, audit)
 
     # A project's pytest options and the installed plugins are meant for other runs.

@@ -1,8 +1,9 @@
-"""The backend's side of a routed call. It keeps nothing: a backward pass runs its forward pass again."""
+"""The backend's side of a routed call. A backward pass runs its forward pass again."""
 
 from __future__ import annotations
 
 from contextlib import suppress
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -12,16 +13,21 @@ from opconform.backends.base import Backend, Fallback, Unsupported
 from opconform.cases.model import GRADIENT, Call, Grad
 from opconform.cases.vocabulary import NPU_FORMATS
 from opconform.compat.model import Reply, Request
-from opconform.engine.machine import core_count
+from opconform.engine.kept import KeptResults, fetch_plain
+from opconform.engine.referees import referee_for
 from opconform.engine.settings import Settings
+from opconform.engine.threads import use_threads
 from opconform.errors import describe_error
+from opconform.results.model import INDICES, OUTPUT
 from opconform.specs import get_spec, make_call, replace_call
 from opconform.specs.cost import call_cost
 from opconform.specs.resize import Resize
-from opconform.tensors.buffers import same_bits
+from opconform.tensors.raw import Extent, overlap, same_bits
 
 #: The exceptions that tests expect of torch. Any other arrives as a RuntimeError.
 _KINDS = (ValueError, TypeError, IndexError, AssertionError)
+#: How many of the latest results stay alive.
+HELD = 4
 
 
 class _Malformed(Exception):
@@ -30,13 +36,13 @@ class _Malformed(Exception):
 
 def serve(backend: Backend, settings: Settings, request: Request) -> Reply:
     buffers = torch.load(request.path, weights_only=True)
-    torch.set_num_threads(core_count() if call_cost(request.call).large else 1)
+    use_threads(call_cost(request.call).large)
     clock.start()
     try:
         call = replace_call(request.call, grad=Grad(wrt=request.wrt)) if request.wrt else request.call
         call = _supported(backend, call)
         with backend.running(call):
-            results = _run(backend, call, request, buffers)
+            results = _run(backend, settings, call, request, buffers)
     except (NotImplementedError, Fallback) as error:
         return Reply("unsupported", str(error)[:300] or f"its {request.call.op} raised NotImplementedError")
     except _Malformed as error:
@@ -78,7 +84,15 @@ def _twin(call: Call) -> Call | None:
     return make_call(op, args, grad=call.grad)
 
 
-def _run(backend: Backend, call: Call, request: Request, buffers: dict[str, Tensor]) -> list[Tensor]:
+@cache
+def _kept_results(backend: Backend) -> KeptResults:
+    """The test gets copies, so only here can a buffer that is returned twice show."""
+    return KeptResults(backend, HELD)
+
+
+def _run(
+    backend: Backend, settings: Settings, call: Call, request: Request, buffers: dict[str, Tensor]
+) -> list[Tensor]:
     placed = {name: backend.place(buffer) for name, buffer in buffers.items()}
     tensors = {name: placed[name].as_strided(*view).detach() for name, view in request.views.items()}
     for name, spec in call.tensors.items():
@@ -92,6 +106,12 @@ def _run(backend: Backend, call: Call, request: Request, buffers: dict[str, Tens
     if len(results) != 1 + with_indices or not all(isinstance(result, Tensor) for result in results):
         wanted = "a tensor and its indices" if with_indices else "a tensor"
         raise _Malformed(f"the kernel returned {type(returned).__name__}, not {wanted}")
+    inputs = {name: Extent.of(each) for name, each in placed.items()}
+    if any(overlap(Extent.of(results[0]), each) for each in inputs.values()):
+        referee = referee_for(call.op)
+        referee.prepare(call, 0, settings, large=False)
+        if not referee.returns_a_view():
+            raise _Malformed("the output shares memory with an input, where torch returns a copy")
     if leaves:
         if not results[0].requires_grad:
             raise Unsupported(f"its {call.op} has no backward pass")
@@ -100,4 +120,12 @@ def _run(backend: Backend, call: Call, request: Request, buffers: dict[str, Tens
     for name, buffer in buffers.items():
         if not same_bits(backend.fetch(placed[name]), buffer):
             raise _Malformed(f"the kernel changed its {name}")
-    return [backend.fetch(result).as_subclass(Tensor).resolve_neg().contiguous() for result in results]
+    kept = _kept_results(backend)
+    if damage := kept.damage(results):
+        _kept_results.cache_clear()
+        raise _Malformed(damage.reason)
+    copies = [fetch_plain(backend, result).clone(memory_format=torch.contiguous_format) for result in results]
+    for name, result, values in zip(request.wrt or (OUTPUT, INDICES), results, copies):
+        if not call_cost(call).large:
+            kept.keep("an earlier call", name, result, values, inputs.values())
+    return copies

@@ -12,6 +12,7 @@ from opconform.compat.model import Finding, Outcome
 from opconform.reports.text import SIMULATED, plural, printable
 
 MARKS = {"passed": ".", "failed": "F", "skipped": "s"}
+JUNIT_START = b"<?xml version='1.0' encoding='utf-8'?>\n<testsuites"
 
 
 @dataclass
@@ -38,6 +39,9 @@ class Report:
         if self.routed_to and not any(outcome.routed_calls for outcome in self.outcomes):
             return f"no test sent a call to {self.routed_to}, so nothing of it was checked"
         return None
+
+    def _why_no_verdict(self) -> str | None:
+        return "it was interrupted" if self.interrupted else self.why_nothing_was_checked()
 
     def text(self, seconds: float) -> str:
         lines = [""]
@@ -68,6 +72,10 @@ class Report:
                 if value:
                     SubElement(properties, "property", name=name, value=printable(value))
             suite.extend(map(_testcase, outcomes))
+        if not self.counts["failed"] and not self.finding_count and (reason := self._why_no_verdict()):
+            root.set("errors", "1")
+            suite = SubElement(root, "testsuite", name="opconform", tests="1", errors="1")
+            SubElement(SubElement(suite, "testcase", name="the run has a verdict"), "error", message=printable(reason))
         return tostring(root, "utf-8", xml_declaration=True)
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from opconform.backends.hardware import ascend_without_torch_npu, instead_of_simulating
 from opconform.compat.model import Collected, Job, Outcome, Reply, Request, Started
 from opconform.engine.child import TICK, Child, Lost, run_errand
 from opconform.engine.messages import Errand, Ready, Refusal
@@ -38,16 +39,21 @@ class Supervisor:
         elif kind == "npu":
             raise UsageError(f"opconform test runs on one device; write npu or npu:0, not {backend}")
         else:
-            npu = self._real_npu()
+            npu = self._real_npu(required=keeps_operators)
         self.job = Job(npu, None if keeps_operators else backend, strict, keyword)
 
-    def _real_npu(self) -> int | None:
+    def _real_npu(self, *, required: bool) -> int | None:
+        """`required` says that the NPU is what is tested, so that the simulated one is no stand-in for a broken one."""
         if not find_spec("torch_npu"):
+            if required and (obstacle := ascend_without_torch_npu()):
+                raise instead_of_simulating([obstacle])
             return None
         try:
             with Child("npu", self.settings) as trial:
                 trial.wait_until_ready()
         except BackendUnavailable as error:
+            if required:
+                raise instead_of_simulating([str(error)]) from None
             self.notes.append(f"npu was passed over: {error}")
             return None
         return 0

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from opconform.custom.signature import call_with
 from opconform.errors import UsageError
+from opconform.numerics.compare import largest
 from opconform.numerics.expected import Expected
 from opconform.numerics.precision import HALVES, Precision
 from opconform.ops.base import OUTPUT, Evaluation, Expectations, Op, summed, undecided
@@ -116,8 +117,8 @@ class Ulps(BoundKind):
         for name in run.wrt:
             assert run.gradient is not None
             exact, leaf = run.results[name], run.args[name]
-            slope = min(_largest(output) / (_largest(leaf) or 1), 1)
-            size = max(_largest(exact), _largest(run.gradient) * slope, self.floor)
+            slope = min(largest(output) / (largest(leaf) or 1), 1)
+            size = max(largest(exact), largest(run.gradient) * slope, self.floor)
             shared_by = max(output.numel() / max(leaf.numel(), 1), 1)  # a broadcast tensor's gradient is a sum
             expectations[name] = self._within(exact, torch.full_like(exact, size), self.gradient * shared_by**0.5)
         return expectations
@@ -149,10 +150,6 @@ def is_finite(run: Evaluation) -> bool:
 
 def _is_float(value: object) -> bool:
     return isinstance(value, Tensor) and value.is_floating_point()
-
-
-def _largest(values: Tensor) -> float:
-    return values.nan_to_num(0, 0, 0).abs().max().item() if values.numel() else 0.0
 
 
 def _ulp(size: Tensor, dtype: torch.dtype) -> Tensor:

@@ -6,18 +6,10 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from opconform.backends.names import kernels_path
-from opconform.backends.sources import imported_modules, local_sources
+from opconform.backends.sources import registers_operators
 
 #: For each operator of a user's: the file that a worker must import to know it too, if that is known.
 HOMES: dict[str, Path | None] = {}
-
-
-def registers_operators(path: Path) -> bool:
-    """Decided by reading, since any other kernels file must only ever run in a worker."""
-    return path.is_file() and any(
-        b"register_operator" in source and "opconform" in imported_modules(source)
-        for source in local_sources(path).values()
-    )
 
 
 def import_operators(files: Iterable[Path], backend: str) -> None:

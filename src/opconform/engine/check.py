@@ -1,11 +1,11 @@
-"""Checks one case on one backend, in this process."""
+"""Checks one case on one backend. The kernel runs in this process; its inputs and its verdict come from a referee."""
 
 from __future__ import annotations
 
 import math
 import time
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,80 +14,83 @@ from opconform.backends import clock
 from opconform.backends.base import Backend, Fallback, Unsupported
 from opconform.cases.model import GRADIENT, Call, Case, TensorSpec
 from opconform.engine import dirt
-from opconform.engine.judge import Judge, Results, refusal
+from opconform.engine.judge import Forms, Results, check_form, forms_of
+from opconform.engine.kept import KeptResults, fetch_plain
 from opconform.engine.placed import Placed
+from opconform.engine.referee import Referee, Referees, Rejection, host_tensors
+from opconform.engine.referee_process import RefereeLost
+from opconform.engine.refusals import judge_refusal
 from opconform.engine.settings import Settings
 from opconform.engine.verdict import Stop, Verdict, wrong
 from opconform.errors import CaseError, describe_error
-from opconform.ops.base import INDICES, OUTPUT, Operands
-from opconform.ops.registry import OPS
-from opconform.results.model import Result, Status, Symptom, result_label
+from opconform.ops.base import INDICES, OUTPUT
+from opconform.results.model import Result, Status, Symptom
 from opconform.specs.cost import call_cost
-from opconform.tensors.buffers import HostTensor, make_tensor, same_bits
-from opconform.tensors.values import is_finite, is_spread, tensor_seed
+from opconform.tensors.buffers import HostTensor
+from opconform.tensors.raw import Extent, overlap, same_bits
+
+__all__ = ["CaseCheck", "check_case", "host_tensors"]
 
 #: A call that is more work than this runs once, unless its line says repeat(...).
 REPEATED_WORK = 400_000
-
-Prepared = tuple[dict[str, HostTensor], Judge]
-
-
-def check_case(case: Case, backend: Backend, settings: Settings) -> Result:
-    return CaseCheck(case, backend, settings).run()
+_FAILURE_FIELDS = ("symptom", "tensor", "also", "worst", "error", "wrong", "elements")
 
 
-def host_tensors(call: Call, seed: int, position: int) -> dict[str, HostTensor]:
-    return {name: make_tensor(spec, tensor_seed(seed, position, name, spec)) for name, spec in call.all_tensors.items()}
+def check_case(case: Case, backend: Backend, settings: Settings, referees: Referees | None = None) -> Result:
+    """With no `referees` the reference runs in this process, which is sound only for a backend of our own."""
+    return CaseCheck(case, backend, settings, referees or (lambda op: Referee())).run()
 
 
-def operands_of(call: Call, hosts: dict[str, HostTensor]) -> Operands:
-    args = {**call.args, **{name: hosts[name].values for name in call.tensors}}
-    gradient = hosts[GRADIENT].values if GRADIENT in hosts else None
-    specs = [host.spec for host in hosts.values()]
-    wrt = call.differentiated if gradient is not None else ()
-    return Operands(args, gradient, wrt, all(map(is_finite, specs)), all(map(is_spread, specs)))
+class _Run(NamedTuple):
+    """What one run of the kernel gave."""
+
+    #: On the CPU.
+    results: Results
+    #: Why its backward pass is missing.
+    no_backward: Verdict | None
+    #: The input that its output is a view of.
+    viewed: str | None
 
 
 class CaseCheck:
-    """After `run`, `verdict` holds the tensors behind a failure, and `spent` says that the process should not go on."""
+    """After `run`, `spent` says that the process should not go on."""
 
-    def __init__(
-        self, case: Case, backend: Backend, settings: Settings, shared: dict[int, Prepared] | None = None
-    ) -> None:
-        """Checks of one case on several backends may have the same `shared`, to make inputs and reference once."""
-        self._shared = shared
-        self.case, self.backend = case, backend
+    def __init__(self, case: Case, backend: Backend, settings: Settings, referees: Referees) -> None:
+        self.case, self.backend, self._referees = case, backend, referees
         self.settings = (
             replace(settings, allow=settings.allow | backend.declared) if backend.declared.entries else settings
         )
-        self.verdict = Verdict()
         self.spent = False
         self._position = self._attempt = 0
         self._seconds: dict[int, float] = {}
         self._formats: dict[str, str] = {}
-        self._placed: dict[tuple[str, TensorSpec], Placed] = {}
-        #: Earlier calls' results, still on the device, with copies of their values.
-        self._kept: list[tuple[int, str, Tensor, Tensor]] = []
+        #: The inputs of the call under way, and those of earlier calls.
+        self._inputs: dict[str, Placed] = {}
+        self._earlier_inputs: dict[tuple[str, TensorSpec], Placed] = {}
+        self._kept = KeptResults(backend)
 
     def run(self) -> Result:
-        closeness = 0.0
+        closeness, outcome, at = 0.0, Verdict(), 0
         for position, call in enumerate(self.case.calls):
-            self._position = position
+            self._position, self._attempt, self._inputs = position, 0, {}
+            referee = self._referees(call.op)
             try:
-                verdict = self._check_call(call)
+                verdict = self._check_call(call, referee)
             except Stop as stop:
                 verdict = stop.verdict
             except CaseError as error:
                 verdict = Verdict(Status.INVALID, str(error))
+            except RefereeLost as lost:
+                verdict, self.spent = Verdict(Status.INVALID, f"the CPU reference cannot run this case: {lost}"), True
             closeness = max(closeness, verdict.closeness or 0)
             if verdict.status is not Status.PASS:
-                self.verdict = verdict
-                if verdict.status is not Status.UNDECIDED:
+                outcome, at = verdict, position
+                if verdict.status not in (Status.UNDECIDED, Status.UNSUPPORTED):  # after those, a later call may fail
                     break
-        return self._result(closeness)
+        return self._result(outcome, at, closeness)
 
-    def _result(self, closeness: float) -> Result:
-        verdict, calls = self.verdict, len(self.case.calls)
+    def _result(self, verdict: Verdict, position: int, closeness: float) -> Result:
+        calls = len(self.case.calls)
         details: dict[str, Any] = {"formats": self._formats or None}
         if self._seconds:
             details["device_seconds"] = round(sum(self._seconds.values()), 6)
@@ -95,107 +98,110 @@ class CaseCheck:
             return Result.of(self.case, verdict.status, closeness=round(closeness, 3), **details)
         reason = verdict.reason
         if verdict.status.fails and self._attempt:
-            reason = f"{reason}, on run {self._attempt + 1} of the same call: it depends on luck or on earlier runs"
+            cause = "" if verdict.symptom is Symptom.OVERWRITTEN else ": it depends on luck or on earlier runs"
+            reason = f"{reason}, on run {self._attempt + 1} of the same call{cause}"
             details["attempt"] = self._attempt + 1
         if calls > 1 and verdict.status is not Status.UNDECIDED:
-            reason = f"call {self._position + 1} of {calls}: {reason}"
-            details["call"] = self._position + 1 if self._position else None
-        details.update({name: getattr(verdict, name) for name in ("symptom", "tensor", "worst", "wrong", "elements")})
+            reason = f"call {position + 1} of {calls}: {reason}"
+            details["call"] = position + 1 if position else None
+        details.update({name: getattr(verdict, name) for name in _FAILURE_FIELDS})
         return Result.of(self.case, verdict.status, reason, **details)
 
-    def _check_call(self, call: Call) -> Verdict:
-        self._attempt = 0
+    def _check_call(self, call: Call, referee: Referee) -> Verdict:
         try:
             self.backend.require(call)
         except Exception as error:
             if call.output_shape is not None or call.rejects:  # otherwise the case itself is probably at fault
                 return self._raised(error)
         cost = call_cost(call)
-        hosts, judge = self._prepare(call, cost.large)
-        operands = judge.operands
-        large, runs = cost.large, max(call.repeat, self.settings.repeat if cost.work <= REPEATED_WORK else 1)
-        if call.rejects:
-            return self._check_rejection(call, hosts, operands)
-        judge.prepare()
-        verdict, placed, first = Verdict(), None, None
+        buffers, output_shape, rejection = referee.prepare(call, self._position, self.settings, cost.large)
+        hosts = {name: HostTensor.over(spec, buffers[name]) for name, spec in call.all_tensors.items()}
+        if rejection is not None:
+            return self._check_rejection(call, hosts, rejection)
+        forms = forms_of({name: hosts[name].values for name in call.tensors}, output_shape)
+        runs = max(call.repeat, self.settings.repeat if cost.work <= REPEATED_WORK else 1)
+        verdict, judged, no_backward = Verdict(), None, None
         for attempt in range(runs):
             self._attempt = attempt
+            more = attempt + 1 < runs or self._position + 1 < len(self.case.calls)
             try:
-                placed, results, no_backward = self._run(call, hosts, placed, judge, large)
+                results, no_backward, viewed = self._run(call, hosts, forms, large=cost.large, keep=more)
             except Stop as stop:
-                if large and stop.verdict.status is Status.ERROR:
-                    _check_cpu_accepts(call, operands)
+                if cost.large and stop.verdict.status is Status.ERROR:
+                    referee.check_cpu_accepts()
                 raise
-            if first is None or not all(_same(got, first.get(name)) for name, got in results.items()):
-                verdict, first = judge.verdict(results), results
-            if verdict.status.fails:
-                return verdict
-            if no_backward:
-                return no_backward
-        return verdict
+            if judged is None or not all(
+                name in judged and same_bits(got, judged[name]) for name, got in results.items()
+            ):
+                latest, judged = referee.verdict(results), results
+                if latest.status.fails:
+                    return latest
+                verdict = verdict if verdict.status is Status.UNDECIDED else latest
+            if viewed and not referee.returns_a_view():
+                reason = f"the output shares memory with the {viewed}, where torch returns a copy"
+                return wrong(Symptom.ALIASED, reason, viewed)
+        return no_backward or verdict
 
-    def _prepare(self, call: Call, large: bool) -> Prepared:
-        if self._shared is not None and self._position in self._shared:
-            return self._shared[self._position]
-        hosts = host_tensors(call, self.settings.seed, self._position)
-        in_blocks = large and call.output_shape is not None
-        prepared = hosts, Judge(OPS[call.op], operands_of(call, hosts), self.settings, in_blocks=in_blocks)
-        if self._shared is not None:
-            self._shared[self._position] = prepared
-        return prepared
-
-    def _place(self, hosts: dict[str, HostTensor], large: bool) -> dict[str, Placed]:
-        placed = {}
+    def _place(self, hosts: dict[str, HostTensor], large: bool) -> None:
         for name, host in hosts.items():
-            earlier = self._placed.get((name, host.spec)) if self._placed else None
-            placed[name] = each = Placed(self.backend, host, large=large, reuse=earlier)
+            earlier = self._earlier_inputs.get((name, host.spec)) if self._earlier_inputs else None
+            self._inputs[name] = each = Placed(self.backend, host, large=large, reuse=earlier)
             if each.format is not None:
                 self._formats[name] = each.format
             if self._position + 1 < len(self.case.calls):
-                self._placed[name, host.spec] = each
-        return placed
+                self._earlier_inputs[name, host.spec] = each
 
-    def _run(
-        self, call: Call, hosts: dict[str, HostTensor], placed: dict[str, Placed] | None, judge: Judge, large: bool
-    ) -> tuple[dict[str, Placed], Results, Verdict | None]:
-        """One run of the kernel: its inputs, its results on the CPU, and why its backward pass is missing."""
+    def _run(self, call: Call, hosts: dict[str, HostTensor], forms: Forms, *, large: bool, keep: bool) -> _Run:
+        """`keep` says that another run follows, which must leave this one's results alone."""
         backend = self.backend
         clock.start()
         try:
             with backend.running(call):
-                placed = placed or self._place(hosts, large)
-                live, no_backward = self._forward_and_backward(call, placed, judge, large)
-                for name, each in placed.items() if self._attempt == 0 else ():
+                if not self._inputs:
+                    self._place(hosts, large)
+                live, no_backward = self._forward_and_backward(call, forms, large)
+                for name, each in self._inputs.items():
                     if damage := each.damage(name):
                         raise Stop(damage)
-                results = {name: _plain(backend.fetch(tensor)) for name, tensor in live.items()}
-                if len(self.case.calls) > 1:
-                    self._check_earlier_results(live, results, placed)
+                if damage := self._kept.damage(live.values()):
+                    raise Stop(damage)
+                results = {name: fetch_plain(backend, tensor) for name, tensor in live.items()}
+                if keep:
+                    results = {name: values.clone() for name, values in results.items()}
+                    self._keep(live, results, large)
+                output = Extent.of(live[OUTPUT])
+                viewed = next((name for name, each in self._inputs.items() if overlap(output, each.extent)), None)
         except Stop:
             raise
         except Exception as error:
             raise Stop(self._raised(error)) from None
         finally:
             clock.stop()
-        return placed, results, no_backward
+        return _Run(results, no_backward, viewed)
 
-    def _forward_and_backward(
-        self, call: Call, placed: dict[str, Placed], judge: Judge, large: bool
-    ) -> tuple[Results, Verdict | None]:
+    def _keep(self, live: Results, values: Results, large: bool) -> None:
+        if large:  # memory allows no more than one run's
+            self._kept = KeptResults(self.backend)
+        source = f"call {self._position + 1}" if len(self.case.calls) > 1 else f"run {self._attempt + 1}"
+        inputs = [each.extent for each in self._inputs.values()]
+        for name, tensor in live.items():
+            self._kept.keep(source, name, tensor, values[name], inputs)
+
+    def _forward_and_backward(self, call: Call, forms: Forms, large: bool) -> tuple[Results, Verdict | None]:
         backend, no_backward = self.backend, None
-        arguments = {**call.args, **{name: placed[name].tensor for name in call.tensors}}
-        leaves = {name: arguments[name].requires_grad_() for name in judge.operands.wrt}
+        arguments = {**call.args, **{name: self._inputs[name].tensor for name in call.tensors}}
+        wrt = call.differentiated if GRADIENT in self._inputs else ()
+        leaves = {name: arguments[name].requires_grad_() for name in wrt}
         try:
             if not large:
-                size = judge.operands.input.element_size()
-                sizes = [size * math.prod(judge.output_shape), *(size * leaf.numel() for leaf in leaves.values())]
+                sizes = [forms[name].dtype.itemsize * math.prod(forms[name].shape) for name in (OUTPUT, *wrt)]
                 dirt.dirty(backend, sizes, self._attempt)
             began = time.perf_counter() - clock.untimed_seconds
-            with torch.enable_grad():
-                live = _named(backend.run(call, arguments), call, judge)
+            with torch.set_grad_enabled(bool(leaves)):  # a forward call is inference, which has paths of its own
+                live = _named(backend.run(call, arguments), call, forms)
             if leaves:
                 try:
-                    live.update(_gradients(live[OUTPUT], leaves, placed[GRADIENT].tensor))
+                    live.update(_gradients(live[OUTPUT], leaves, self._inputs[GRADIENT].tensor))
                 except NotImplementedError as error:
                     no_backward = self._raised(error)
             backend.synchronize()
@@ -205,39 +211,22 @@ class CaseCheck:
         self._seconds[self._position] = min(seconds, self._seconds.get(self._position, seconds))
         return live, no_backward
 
-    def _check_earlier_results(self, live: Results, results: Results, placed: dict[str, Placed]) -> None:
-        """A kernel that hands out the same buffer twice spoils what it returned before."""
-        for position, name, tensor, values in self._kept:
-            if position < self._position and not _same(_plain(self.backend.fetch(tensor)), values):
-                reason = f"it overwrote the {result_label(name)} of call {position + 1}"
-                raise Stop(wrong(Symptom.OVERWRITTEN, reason, name))
-        self._kept = [entry for entry in self._kept if entry[0] < self._position]
-        for name, tensor in live.items():
-            if not any(each.may_share_memory(tensor) for each in placed.values()):
-                self._kept.append((self._position, name, tensor, results[name].clone()))
-
-    def _check_rejection(self, call: Call, hosts: dict[str, HostTensor], operands: Operands) -> Verdict:
-        try:
-            _try_on_cpu(call, operands)
-        except Exception as error:
-            refused = error
-        else:
-            return Verdict(Status.INVALID, "the CPU accepts this call; remove the rejects(...) around it")
+    def _check_rejection(self, call: Call, hosts: dict[str, HostTensor], cpu: Rejection) -> Verdict:
         backend, called = self.backend, False
         clock.start()
         try:
             with backend.running(call):
-                placed = self._place(hosts, large=False)
+                self._place(hosts, large=False)
                 called = True
-                backend.run(call, {**call.args, **{name: each.tensor for name, each in placed.items()}})
+                backend.run(call, {**call.args, **{name: each.tensor for name, each in self._inputs.items()}})
                 backend.synchronize()
         except Exception as error:
             verdict = self._raised(error)
-            as_the_cpu = type(error) is type(refused) is NotImplementedError
-            return Verdict() if called and (verdict.status is Status.ERROR or as_the_cpu) else verdict
+            refused = verdict.status is Status.ERROR or type(error).__name__ == cpu.kind
+            return judge_refusal(error, cpu) if called and refused else verdict
         finally:
             clock.stop()
-        return wrong(Symptom.ACCEPTED, f"it did not raise, as the CPU does ({describe_error(refused, 300)})")
+        return wrong(Symptom.ACCEPTED, f"it did not raise, as the CPU does ({cpu.text})")
 
     def _raised(self, error: Exception) -> Verdict:
         text = describe_error(error)
@@ -249,23 +238,7 @@ class CaseCheck:
         return Verdict(Status.ERROR, text)
 
 
-def _try_on_cpu(call: Call, operands: Operands) -> None:
-    """On contiguous tensors: torch's kernels for other layouts refuse some valid calls."""
-    OPS[call.op].reference({**call.args, **{name: each.contiguous() for name, each in operands.tensors.items()}})
-
-
-def _check_cpu_accepts(call: Call, operands: Operands) -> None:
-    """A large case meets the reference only after the kernel, and the kernel must not be blamed for a bad case."""
-    try:
-        _try_on_cpu(call, operands)
-    except NotImplementedError:
-        return
-    except Exception as error:
-        if (verdict := refusal(error)).status is Status.INVALID:
-            raise Stop(verdict) from None
-
-
-def _named(returned: Any, call: Call, judge: Judge) -> Results:
+def _named(returned: Any, call: Call, forms: Forms) -> Results:
     names = (OUTPUT, INDICES) if call.args.get("return_indices") else (OUTPUT,)
     values = returned if len(names) > 1 and isinstance(returned, (tuple, list)) else (returned,)
     if len(values) != len(names) or not all(isinstance(value, Tensor) for value in values):
@@ -274,7 +247,7 @@ def _named(returned: Any, call: Call, judge: Judge) -> Results:
     for name, value in zip(names, values):
         if value.is_meta or value.is_nested or value.layout != torch.strided:
             raise Stop(wrong(Symptom.TYPE, f"the {name} is not a dense tensor with values", name))
-        if failure := judge.check_form(name, value):
+        if failure := check_form(forms, name, value):
             raise Stop(failure)
     return dict(zip(names, values))
 
@@ -286,11 +259,3 @@ def _gradients(output: Tensor, leaves: dict[str, Tensor], incoming: Tensor) -> R
     return {
         name: torch.zeros_like(leaf) if got is None else got for (name, leaf), got in zip(leaves.items(), gradients)
     }
-
-
-def _plain(tensor: Tensor) -> Tensor:
-    return tensor if type(tensor) is Tensor and not tensor.is_neg() else tensor.as_subclass(Tensor).resolve_neg()
-
-
-def _same(got: Tensor, before: Tensor | None) -> bool:
-    return before is not None and got.shape == before.shape and same_bits(got, before)

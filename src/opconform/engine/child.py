@@ -21,6 +21,7 @@ import psutil
 from opconform.backends import clock
 from opconform.backends.names import split_backends
 from opconform.engine import worker
+from opconform.engine.machine import describe_exit
 from opconform.engine.messages import Errand, Ready, Refusal
 from opconform.engine.settings import Settings
 from opconform.errors import BackendUnavailable
@@ -147,7 +148,7 @@ class Child:
         return f"backend {self.backend}" if self.backend else "torch"
 
     def _lost(self, hung_for: float | None) -> Exception:
-        how = _describe_exit(self._exit_code(2)) if hung_for is None else f"no answer after {hung_for:g} s"
+        how = describe_exit(self._exit_code(2)) if hung_for is None else f"no answer after {hung_for:g} s"
         size = os.fstat(self._log).st_size
         output = os.pread(self._log, 8 * LAST_WORDS, max(size - 8 * LAST_WORDS, 0)).decode(errors="replace")
         if words := _last_words(output):
@@ -174,15 +175,6 @@ class Child:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def _describe_exit(code: int | None) -> str:
-    if code is None:
-        return "the worker stopped answering"
-    if code >= 0:
-        return f"the process exited with status {code}"
-    name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
-    return f"the process was killed by {name}" + (", perhaps for lack of memory" if name == "SIGKILL" else "")
 
 
 def _last_words(output: str) -> str:

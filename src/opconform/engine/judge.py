@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ from opconform.engine.settings import Settings
 from opconform.engine.verdict import Stop, Verdict, wrong
 from opconform.errors import describe_error
 from opconform.numerics.allowances import HALF_ACCUMULATE, HALF_COMPUTE, TF32
-from opconform.numerics.compare import Comparison, Mismatch, compare
+from opconform.numerics.compare import Comparison, Mismatch, compare, largest
 from opconform.numerics.lazy import lazy
 from opconform.numerics.precision import HALVES, precision_for
 from opconform.numerics.rtol import RtolTally
@@ -24,6 +25,19 @@ from opconform.tensors.threads import map_blocks
 
 Results = dict[str, Tensor]
 
+
+class Form(NamedTuple):
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+
+#: What each result of a call must look like, by name.
+Forms = dict[str, Form]
+
+#: Beside its operands, a result this small is zero but for the reference's own rounding.
+NOISE = 2.0**-30
+#: Any bound admits zero where zero is right. A result then passes if it is this small beside the operands.
+NEAR_ZERO = 2.0**-4
 #: TF32 disturbs most elements. An error in fewer than this share of them is something else.
 WIDESPREAD = 0.2
 _EXPLANATIONS = {
@@ -49,6 +63,22 @@ def refusal(error: Exception) -> Verdict:
     return Verdict(Status.INVALID, f"the CPU rejects this call ({text}); {advice}")
 
 
+def forms_of(tensors: dict[str, Tensor], output_shape: tuple[int, ...]) -> Forms:
+    """A gradient is like its tensor, and the output has the first tensor's dtype."""
+    forms = {name: Form(each.dtype, each.shape) for name, each in tensors.items()}
+    output = Form(next(iter(forms.values())).dtype, output_shape)
+    return {INDICES: Form(torch.int64, output_shape), **forms, OUTPUT: output}
+
+
+def check_form(forms: Forms, name: str, got: Tensor) -> Verdict | None:
+    dtype, shape = forms[name]
+    if got.dtype != dtype:
+        return wrong(Symptom.DTYPE, f"{result_label(name)}: dtype {got.dtype}, expected {dtype}", name)
+    if got.shape != shape:
+        return wrong(Symptom.SHAPE, f"{result_label(name)}: shape {list(got.shape)}, expected {list(shape)}", name)
+    return None
+
+
 @dataclass
 class _Part:
     """The outcome for one result in one block."""
@@ -61,10 +91,11 @@ class _Part:
     worst: Worst | None = None
     mismatch: Mismatch | None = None
     explained_by: str | None = None
+    error: float = 0.0
 
 
 class Judge:
-    """Call `prepare` before the kernel runs, to learn whether the CPU accepts the call; then `verdict` for each run."""
+    """`output_shape` shows whether the CPU accepts the call, so ask for it before the kernel runs."""
 
     def __init__(self, op: Op, operands: Operands, settings: Settings, *, in_blocks: bool = False) -> None:
         self.op, self.operands, self.settings, self.in_blocks = op, operands, settings, in_blocks
@@ -73,10 +104,6 @@ class Judge:
             self.allowed -= {TF32}
         self._whole = _Piece(self, operands)
 
-    def prepare(self) -> None:
-        if not self.in_blocks:
-            _ = self._whole.expectations
-
     @lazy
     def output_shape(self) -> tuple[int, ...]:
         shape = self.op.spec.output_shape(self.operands.args) if self.in_blocks else None
@@ -84,8 +111,9 @@ class Judge:
 
     def verdict(self, results: Results) -> Verdict:
         """`results` holds the output, any indices, and any gradients by their tensors' names, all on the CPU."""
+        forms = forms_of(self.operands.tensors, self.output_shape)
         for name, got in results.items():
-            if failure := self.check_form(name, got):
+            if failure := check_form(forms, name, got):
                 return failure
         if self.settings.check == "rtol":
             return self._by_rtol(results)
@@ -95,17 +123,6 @@ class Judge:
             judged = map_blocks(lambda block: self._judge_block(block, results), self._blocks())
             parts = [part for some in judged for part in some]
         return _summary(parts, results)
-
-    def check_form(self, name: str, got: Tensor) -> Verdict | None:
-        """Dtype, then shape."""
-        source = self.operands.tensors.get(name, self.operands.input)
-        dtype = torch.int64 if name == INDICES else source.dtype
-        shape = self.output_shape if name in (OUTPUT, INDICES) else tuple(source.shape)
-        if got.dtype != dtype:
-            return wrong(Symptom.DTYPE, f"{result_label(name)}: dtype {got.dtype}, expected {dtype}", name)
-        if tuple(got.shape) != shape:
-            return wrong(Symptom.SHAPE, f"{result_label(name)}: shape {list(got.shape)}, expected {list(shape)}", name)
-        return None
 
     def _blocks(self) -> Iterable[Block]:
         if not self.in_blocks or 0 in self.output_shape or self.op.spec.output_shape(self.operands.args) is None:
@@ -136,7 +153,7 @@ class Judge:
     def _by_rtol(self, results: Results) -> Verdict:
         tallies = {name: RtolTally(self.settings.prec, self.settings.prec16) for name in results}
         worst: dict[str, tuple[float, Worst]] = {}
-        outliers, undecided = dict.fromkeys(results, 0), None
+        outliers, errors, undecided = dict.fromkeys(results, 0), dict.fromkeys(results, 0.0), None
         for block in self._blocks():
             piece, places = self._piece(block, results)
             for name, index in places.items():
@@ -150,7 +167,8 @@ class Judge:
                 if off.any():
                     bound = prec * target.double().abs().clamp(min=1)
                     outliers[name] += int(off.sum())
-                    found = _worst(Mismatch(got, target, bound, off), index)
+                    mismatch = Mismatch(got, target, bound, off)
+                    found, errors[name] = _worst(mismatch, index), max(errors[name], mismatch.relative_error())
                     worst[name] = max(worst.get(name, found), found, key=lambda each: each[0])
         for name, tally in tallies.items():
             if failure := tally.failure():
@@ -158,7 +176,10 @@ class Judge:
                     return Verdict(Status.UNDECIDED, undecided)
                 verdict = wrong(Symptom.VALUES, f"{result_label(name)}: {failure}", name)
                 element = worst[name][1] if name in worst else None
-                return replace(verdict, worst=element, wrong=outliers[name], elements=results[name].numel())
+                elements, error = results[name].numel(), errors[name] or None
+                return replace(verdict, worst=element, wrong=outliers[name], elements=elements, error=error)
+        if any(tally.is_vacuous() for tally in tallies.values()):
+            return Verdict(Status.UNDECIDED, "on values this small, the rule would pass an all-zero result too")
         return Verdict()
 
 
@@ -186,11 +207,22 @@ class _Piece:
 
     def judge(self, name: str, got: Tensor, index: Index) -> _Part:
         comparison = self._compare(name, got, self.allowed)
+        if comparison.vacuous and self.allowed:  # the result may not need the allowance
+            strict = self._compare(name, got, frozenset())
+            comparison = comparison if strict.mismatch else strict
+        if comparison.vacuous and self._is_rightly_zero(name, got):
+            comparison = Comparison()
         mismatch = comparison.mismatch
         if mismatch is None:
             return _Part(name, comparison.closeness, comparison.undecided)
         excess, worst = _worst(mismatch, index)
-        return _Part(name, 0, None, int(mismatch.wrong.sum()), excess, worst, mismatch, self._explain(name, mismatch))
+        count, explanation = int(mismatch.wrong.sum()), self._explain(name, mismatch)
+        return _Part(name, 0, None, count, excess, worst, mismatch, explanation, mismatch.relative_error())
+
+    def _is_rightly_zero(self, name: str, got: Tensor) -> bool:
+        operands = [*self.operands.tensors.values(), *filter(torch.is_tensor, [self.operands.gradient])]
+        scale = min(filter(None, (largest(each) for each in operands if each.is_floating_point())), default=0)
+        return largest(self.expectations[name].exact) <= NOISE * scale and bool((got.abs() <= NEAR_ZERO * scale).all())
 
     def _compare(self, name: str, got: Tensor, allowed: frozenset[str]) -> Comparison:
         precision = precision_for(self.dtype, allowed)
@@ -212,9 +244,11 @@ class _Piece:
                 kinds.append(HALF_COMPUTE)
             if self.op.uses_matmul and _is_widespread(mismatch):
                 kinds.append(TF32)
+        if kinds and mismatch.is_gross() and not self._is_rightly_zero(name, got):
+            return None
         for kind in kinds:
             comparison = self._compare(name, got, self.allowed | {kind})
-            if comparison.mismatch is None and comparison.undecided is None:
+            if comparison.mismatch is None and (comparison.undecided is None or comparison.vacuous):
                 return kind
         return None
 
@@ -241,6 +275,7 @@ def _summary(parts: list[_Part], results: Results) -> Verdict:
         return Verdict(closeness=max(part.closeness for part in parts))
     # A plain error outranks an imprecise one, and the forward result its gradients.
     name = min(failed, key=lambda part: (part.explained_by is not None, list(results).index(part.name))).name
+    also, error = sorted({part.name for part in failed} - {name}), max(part.error for part in failed)
     failed = [part for part in failed if part.name == name]
     worst = max(failed, key=lambda part: (part.explained_by is None, part.excess))
     count, elements = sum(part.wrong for part in failed), results[name].numel()
@@ -250,4 +285,6 @@ def _summary(parts: list[_Part], results: Results) -> Verdict:
         reason += f"; explained by {_EXPLANATIONS[kind]} (--allow {kind})"
     status = Status.IMPRECISE if kind else Status.WRONG
     symptom = Symptom.STATISTICS if statistic else Symptom.VALUES
-    return Verdict(status, reason, symptom, name, worst.worst, count, elements, mismatch=worst.mismatch)
+    return Verdict(
+        status, reason, symptom, name, worst.worst, count, elements, also or None, error, None, worst.mismatch
+    )

@@ -1,8 +1,9 @@
-"""The cores and the memory that this process may use."""
+"""The cores and the memory that this process may use, and how another one ended."""
 
 from __future__ import annotations
 
 import os
+import signal
 from contextlib import suppress
 from pathlib import Path
 
@@ -26,3 +27,12 @@ def total_memory() -> int:
 
 def available_memory() -> int:
     return min(psutil.virtual_memory().available, total_memory())
+
+
+def describe_exit(code: int | None) -> str:
+    if code is None:
+        return "the worker stopped answering"
+    if code >= 0:
+        return f"the process exited with status {code}"
+    name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
+    return f"the process was killed by {name}" + (", perhaps for lack of memory" if name == "SIGKILL" else "")

@@ -8,7 +8,8 @@ from opconform.backends.base import Backend, Unsupported
 from opconform.cases.vocabulary import NPU_FORMATS
 from opconform.engine.verdict import Verdict, wrong
 from opconform.results.model import Symptom
-from opconform.tensors.buffers import HostTensor, checksum, same_bits
+from opconform.tensors.buffers import HostTensor, checksum
+from opconform.tensors.raw import Extent, same_bits
 
 #: Elements fetched at a time, to compare a large buffer.
 FETCH = 2**24
@@ -20,24 +21,29 @@ class Placed:
     def __init__(self, backend: Backend, host: HostTensor, *, large: bool, reuse: Placed | None = None) -> None:
         spec = host.spec
         self.backend, self.host = backend, host
+        self.base: Tensor
+        self.tensor: Tensor
         self.format: str | None = None
         self._checksum: bytes | None = None
         plain = spec.layout == "contiguous" or spec.layout in NPU_FORMATS
         alone = plain and not backend.guards_contiguous
         self._original = host.values if alone else host.buffer
-        if large and backend.device.type == "cpu" and type(backend).place is Backend.place:
-            self.base, self._checksum = self._original, checksum(host.buffer)  # a copy would double the memory
-        elif reuse is not None and reuse.format is None:
-            self.base = reuse.base.copy_(self._original)  # as an optimiser does, which shows a cache keyed by address
+        if reuse is not None and reuse.format is None:
+            # New values in the same tensor, as an optimiser leaves them, show a cache keyed by address or identity.
+            self.base, self.tensor = reuse.base.copy_(self._original), reuse.tensor.requires_grad_(False)
         else:
-            self.base = backend.place(self._original)
-        self.tensor = self.base.detach() if alone else host.view_of(self.base)
+            if large and backend.device.type == "cpu" and type(backend).place is Backend.place:
+                self.base, self._checksum = self._original, checksum(host.buffer)  # a copy would double the memory
+            else:
+                self.base = backend.place(self._original)
+            self.tensor = self.base.detach() if alone else host.view_of(self.base)
         if spec.layout in NPU_FORMATS:
             self.tensor, self.format = backend.cast(self.tensor, spec.layout)
             self.base = self.tensor.detach() if alone else self.base
         elif not alone and self.tensor.stride() != host.geometry.strides:
             raise Unsupported(f"the device cannot hold a view with strides {host.geometry.strides}")
         self._form = self._current_form()
+        self.extent = Extent.of(self.base)
 
     def _current_form(self) -> tuple[object, ...]:
         return self.tensor.shape, self.tensor.stride(), self.tensor.dtype
@@ -53,7 +59,7 @@ class Placed:
             return None
         now = self.backend.fetch(self.base)
         values = now if self._original is self.host.values else self.host.view_of(now)
-        if same_bits(values.contiguous(), self.host.values.contiguous()):
+        if same_bits(values, self.host.values):
             return wrong(Symptom.MUTATION, f"the kernel wrote outside its {name}, into the poison around it", name)
         return wrong(Symptom.MUTATION, f"the kernel changed its {name}", name)
 
@@ -62,9 +68,3 @@ class Placed:
             return same_bits(self.backend.fetch(self.base), self._original)
         pieces = zip(self.base.view(-1).split(FETCH), self._original.view(-1).split(FETCH))
         return all(same_bits(self.backend.fetch(now), before) for now, before in pieces)
-
-    def may_share_memory(self, other: Tensor) -> bool:
-        try:
-            return other.untyped_storage().data_ptr() == self.base.untyped_storage().data_ptr()
-        except (RuntimeError, NotImplementedError):  # lazy devices have no address to give
-            return True

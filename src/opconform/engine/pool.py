@@ -74,7 +74,7 @@ class Pool:
         for seat in first:
             seat.child = seat.child or Child(seat.backend, self.settings)
         devices = [seat.child.wait_until_ready() for seat in first if seat.child]
-        self._ready, self._memory = devices[0], available_memory()
+        self._ready, self._memory = devices[0], self._memory or available_memory()  # before any leak
         return devices
 
     def release(self) -> None:
@@ -161,11 +161,18 @@ class Pool:
         try:
             while seat.child is not None and seat.tasks and seat.child.has_message():
                 if message := seat.child.receive():
-                    yield from self._finish(seat, *message)
+                    yield from self._take(seat, *message)
             if watch and seat.child is not None and seat.tasks:
                 seat.child.watch(time_scale(seat.tasks[0]))
         except Lost as lost:
             yield from self._recover(seat, lost)
+
+    def _take(self, seat: _Seat, result: Result, spent: bool) -> Iterator[Result]:
+        if spent and seat.previous is not None and result.status in (Status.SKIPPED, Status.INVALID):
+            # The reference ran out of memory, or died. A kernel that leaks can cause that, so try a fresh worker.
+            seat.vacate()
+        else:
+            yield from self._finish(seat, result, spent)
 
     def _finish(self, seat: _Seat, result: Result, spent: bool) -> Iterator[Result]:
         assert seat.child is not None

@@ -12,7 +12,8 @@ gc.disable()
 with suppress(Exception), warnings.catch_warnings():  # a worker will meet the same error, and report it
     warnings.simplefilter("ignore")
     import opconform.backends.registry
-    import opconform.engine.check  # noqa: F401
+    import opconform.engine.check
+    import opconform.engine.referees  # noqa: F401
 
     if os.environ.pop("OPCONFORM_PRELOAD_BACKWARD", None):
         import torch.fx.experimental.symbolic_shapes  # noqa: F401  # autograd imports it on first use, slowly

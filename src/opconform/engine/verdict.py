@@ -17,6 +17,8 @@ class Verdict:
     worst: Worst | None = None
     wrong: int | None = None
     elements: int | None = None
+    also: list[str] | None = None
+    error: float | None = None
     closeness: float | None = None
     #: The tensors behind `worst`, for one block at most.
     mismatch: Mismatch | None = None
@@ -32,3 +34,6 @@ class Stop(Exception):
     def __init__(self, verdict: Verdict) -> None:
         super().__init__(verdict.reason)
         self.verdict = verdict
+
+    def __reduce__(self) -> tuple[type[Stop], tuple[Verdict]]:
+        return Stop, (self.verdict,)

@@ -21,7 +21,6 @@ from typing import TYPE_CHECKING, Any
 
 from opconform.backends import clock
 from opconform.cases.model import Case
-from opconform.engine.machine import core_count
 from opconform.engine.messages import Errand, Ready, Refusal
 from opconform.engine.settings import Settings
 from opconform.errors import UsageError, describe_error
@@ -106,11 +105,13 @@ class _Worker:
         from opconform.backends.functions import import_file
         from opconform.backends.registry import open_backend
         from opconform.engine.dirt import keep_freed_memory
+        from opconform.engine.referees import start_referees
 
         torch.set_num_threads(1)
         keep_freed_memory()
         if name is None:
             return Ready()
+        start_referees(self.settings, name)
         for path in self.settings.operator_paths():
             import_file(path)
         self.backend = backend = open_backend(name, self.settings.allow)
@@ -130,28 +131,30 @@ class _Worker:
 
     def _check(self, case: Case, large: bool) -> tuple[Result, bool]:
         """The result, and whether this process should check no more."""
-        import torch
-
         from opconform.engine.check import CaseCheck
+        from opconform.engine.referees import referee_for
+        from opconform.engine.threads import use_threads
 
-        # By the case alone, never by --jobs: torch's CPU kernels round differently on more threads.
-        threads = core_count() if large else 1
-        if torch.get_num_threads() != threads:
-            torch.set_num_threads(threads)
-        check = CaseCheck(case, self.backend, self.settings)
+        use_threads(large)
+        check = CaseCheck(case, self.backend, self.settings, referee_for)
         try:
             result = check.run()
+            for call in case.calls if large else ():
+                referee_for(call.op).release()
         except Exception as error:
             traceback.print_exc()
             return Result.of(case, Status.ERROR, f"the result could not be judged: {describe_error(error)}"), True
         if result.status is Status.PASS and not large and not case.last.rejects:
             self.canaries[case.last.op] = case
+        if result.status is Status.SKIPPED:  # for lack of memory, which this process may be holding
+            return result, True
         raised = result.status is Status.ERROR or (result.status is Status.PASS and case.last.rejects)
         return result, check.spent or (raised and not self._is_sound(case, result))
 
     def _is_sound(self, case: Case, result: Result) -> bool:
         """Device errors are sticky, and would be blamed on the cases that follow."""
         from opconform.engine.check import check_case
+        from opconform.engine.referees import referee_for
 
         try:
             self.backend.synchronize()
@@ -159,4 +162,4 @@ class _Worker:
             return False
         if case.last.op not in self.canaries:
             return result.status is Status.PASS
-        return check_case(self.canaries[case.last.op], self.backend, self.settings).status is Status.PASS
+        return check_case(self.canaries[case.last.op], self.backend, self.settings, referee_for).status is Status.PASS

@@ -54,6 +54,11 @@ class Condition:
             return replace(self, any_of=(*self.any_of, value))
         return Condition(min=min(self.min, value)) if self.min is not None and is_number(value) else Condition()
 
+    def and_also(self, other: Condition) -> Condition:
+        """Where both give the same part, `other`'s must be the tighter."""
+        given = {name: value for name, value in vars(other).items() if value is not None}
+        return replace(self, **{**given, "none_of": (*self.none_of, *other.none_of)})
+
     def to_toml(self) -> Any:
         def plain(values: tuple[Any, ...]) -> Any:
             items = [each if type(each) in (bool, int, float, str) else spelled(each) for each in values]

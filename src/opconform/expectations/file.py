@@ -1,75 +1,129 @@
-"""An expectations file: reading it, applying it to results, and adding to it."""
+"""An expectations file: reading it, and applying it to results."""
 
 from __future__ import annotations
 
-import json
-import re
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from opconform.errors import CaseError, UsageError
-from opconform.expectations.patterns import KEYS, Pattern
+from opconform.expectations.patterns import CASES, WORSE, Pattern
+from opconform.expectations.record import Record
+from opconform.expectations.text import FORMAT_VERSION, FileText
 from opconform.language import parse_case
-from opconform.language.source import decode
-from opconform.language.toml import read_toml
-from opconform.results.model import Result
-
-FORMAT_VERSION = 1
-_ENTRY = re.compile(r"\s*\[\[\s*expect\s*\]\]")
+from opconform.language.toml import parse_toml, read_toml
+from opconform.results.gate import Tally
+from opconform.results.model import FAILURES, Result
+from opconform.results.run_info import RunInfo
+from opconform.results.summary import Summary
 
 
 class Expectations:
-    def __init__(self, path: Path) -> None:
-        document = read_toml(path)
-        version, entries = document.pop("version", FORMAT_VERSION), document.pop("expect", [])
-        if type(version) is not int or version > FORMAT_VERSION:
-            raise UsageError(f"{path} has format version {version!r}; this opconform reads version = {FORMAT_VERSION}")
+    def __init__(
+        self, path: Path, warn: Callable[[str], None] = lambda message: None, *, text: FileText | None = None
+    ) -> None:
+        """`text` stands for what the file holds."""
+        self.path = path
+        document = read_toml(path) if text is None else parse_toml(text.lines, path)
+        stated, entries, checked = (
+            document.pop("version", None),
+            document.pop("expect", []),
+            document.pop("checked", {}),
+        )
+        if stated is not None and (type(stated) is not int or stated > FORMAT_VERSION):
+            raise UsageError(f"{path} has format version {stated!r}; this opconform reads version = {FORMAT_VERSION}")
         if document or not isinstance(entries, list):
             found = f"unknown key {next(iter(document))!r}" if document else "[expect] needs double brackets"
-            raise UsageError(f"{path}: {found}; the file holds `version` and [[expect]] entries")
-        starts = [number for number, line in enumerate(decode(path.read_bytes()), 1) if _ENTRY.match(line)]
-        origins = [f"{path}:{number}" for number in starts]
+            raise UsageError(f"{path}: {found}; the file holds `version`, [[expect]] entries and [checked]")
+        try:
+            self.record = Record.from_toml(checked)
+        except UsageError as error:
+            raise UsageError(f"{path}: [checked]: {error}") from None
+        origins = [f"{path}:{number + 1}" for number in (text or FileText.read(path)).entry_starts()]
         if len(origins) != len(entries):
             origins = [f"{path}, entry {number + 1}" for number in range(len(entries))]
-        self._patterns: dict[str, Pattern] = {}
+        self.patterns: list[Pattern] = []
         for origin, entry in zip(origins, entries):
             try:
-                self._patterns[origin] = Pattern.from_toml(entry)
+                self.patterns.append(pattern := Pattern.from_toml(entry))
             except UsageError as error:
                 raise UsageError(f"{origin}: {error}") from None
-        self._unused, self._unreached = dict(self._patterns), dict(self._patterns)
+            if pattern.is_blanket:
+                statuses = " or ".join(sorted(pattern.statuses))
+                problem = f"{origin}: this entry would match every failure of status {statuses}, in any operator"
+                # Format 1 took such an entry, and still does unless it leaves a gate that nothing can turn red.
+                if pattern.ops is None and (stated != 1 or pattern.statuses == FAILURES):
+                    raise UsageError(f'{problem}; narrow it with op, case or where, or write op = "*" if you mean that')
+                warn(problem)
+        self.labels = [f"{origin} ({pattern.reason})" for origin, pattern in zip(origins, self.patterns)]
+        self._unused, self._unreached = dict(enumerate(self.patterns)), dict(enumerate(self.patterns))
+        #: By an entry's position and the key that limits the count.
+        self.found: Counter[tuple[int, str]] = Counter()
 
-    def mark(self, result: Result) -> None:
-        """Set `result.known` if an entry covers its failure."""
+    def mark(self, result: Result) -> int | None:
+        """Set `result.known` if an entry covers its failure, and return that entry's position."""
         result.known = None
-        untried = {origin: each for origin, each in self._unreached.items() if _may_select(each, result)}
+        untried = {number: each for number, each in self._unreached.items() if _may_select(each, result)}
         if not (result.status.fails or (untried and result.status.checked)):
-            return
+            return None
         try:
             case = parse_case(result.case)
         except CaseError:  # of an operator that is not registered now
-            return
-        for origin, pattern in untried.items():
+            return None
+        for number, pattern in untried.items():
             if pattern.selects(case, case.calls):
-                del self._unreached[origin]
-        for origin, pattern in self._patterns.items() if result.status.fails else ():
-            if (result.known is None or origin in self._unused) and pattern.matches(result, case):
-                result.known = result.known or pattern.reason
-                self._unused.pop(origin, None)
+                del self._unreached[number]
+        if not result.status.fails:
+            return None
+        matching = [number for number, each in enumerate(self.patterns) if each.matches(result, case)]
+        for number in matching:
+            self._unused.pop(number, None)
+        if not matching:
+            return None
+        number = min(matching, key=lambda each: self.patterns[each].is_worse(result))
+        result.known = self.patterns[number].reason
+        self.found[number, CASES] += 1
+        self.found[number, WORSE] += self.patterns[number].is_worse(result)
+        return number
 
     def marked(self, results: Iterable[Result]) -> Iterator[Result]:
         for result in results:
             self.mark(result)
             yield result
 
+    def tallies(self, seed: int) -> list[Tally]:
+        """Of the results that were marked so far, for each count that an entry states."""
+        same_data = seed in self.record.seeds or not self.record.seeds
+        return [
+            Tally(
+                number,
+                label,
+                key,
+                sorted(each.ops or ()),
+                count,
+                self.found[number, key],
+                same_data and not each.varies,
+            )
+            for number, (label, each) in enumerate(zip(self.labels, self.patterns))
+            for key, count in each.counts.items()
+        ]
+
+    def conclude(self, info: RunInfo, summary: Summary) -> None:
+        """Once every result of a run is marked, add to its `info` what only the whole run shows."""
+        unused = self.stale({op for op, each in summary.coverage.items() if each.checked})
+        info.unreached_expectations = self.unreached()
+        info.stale_expectations = [each for each in unused if each not in info.unreached_expectations]
+        info.expected_support, info.tallies = self.record.support.to_json(), self.tallies(info.seed)
+        info.find_regressions(summary.support)
+
     def stale(self, ops: set[str]) -> list[str]:
         """The entries that matched no failure, of those about the operators that were checked."""
-        return _labels({origin: each for origin, each in self._unused.items() if each.ops is None or each.ops & ops})
+        return [self.labels[number] for number, each in self._unused.items() if each.ops is None or each.ops & ops]
 
     def unreached(self) -> list[str]:
         """The entries that no checked case was about. The run says nothing of whether they still hold."""
-        return _labels(self._unreached)
+        return [self.labels[number] for number in self._unreached]
 
 
 def _may_select(pattern: Pattern, result: Result) -> bool:
@@ -79,39 +133,21 @@ def _may_select(pattern: Pattern, result: Result) -> bool:
     return pattern.ops is None or result.op in pattern.ops or ";" in result.case
 
 
-def _labels(patterns: dict[str, Pattern]) -> list[str]:
-    return [f"{origin} ({pattern.reason})" for origin, pattern in patterns.items()]
-
-
-def _toml(value: Any) -> str:
-    if isinstance(value, dict):
-        pairs = (
-            f"{key if re.fullmatch(r'[A-Za-z0-9_]+', key) else _toml(key)} = {_toml(each)}"
-            for key, each in value.items()
-        )
-        return f"{{ {', '.join(pairs)} }}"
-    if isinstance(value, list):
-        return f"[{', '.join(map(_toml, value))}]"
-    if isinstance(value, float):
-        return repr(value)
-    text = json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
-    return text.encode(errors="replace").decode()
-
-
-def append_entries(path: Path, entries: Iterable[dict[str, Any]]) -> None:
-    """What the file holds already stays, comments too."""
-    before = "\n".join(decode(path.read_bytes())).lstrip("\ufeff").rstrip() if path.exists() else ""
-    blocks = [
-        "\n".join(["[[expect]]", *(f"{key} = {_toml(entry[key])}" for key in KEYS if key in entry)])
-        for entry in entries
-    ]
+def save(path: Path, text: FileText) -> None:
+    """The file is replaced only by one that can be read."""
+    Expectations(path, text=FileText(str(text).split("\n")))
     partial = path.with_name(f".{path.name}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_text("\n\n".join([before or f"version = {FORMAT_VERSION}", *blocks]) + "\n", encoding="utf-8")
-        Expectations(partial)
+        partial.write_text(str(text), encoding="utf-8")
         partial.replace(path)
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror}") from None
     finally:
         partial.unlink(missing_ok=True)
+
+
+def append_entries(path: Path, entries: Iterable[dict[str, Any]]) -> None:
+    text = FileText.read(path)
+    text.append(entries)
+    save(path, text)

@@ -6,17 +6,24 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from opconform.cases.canonical import is_int, is_number
 from opconform.cases.model import GRADIENT, Call, Case
 from opconform.cases.vocabulary import LAYOUTS, NPU_FORMATS
 from opconform.errors import UsageError, suggest
 from opconform.expectations.conditions import Condition
 from opconform.language import parse_line
-from opconform.results.model import FAILURES, Result, Symptom
+from opconform.results.error_text import is_like
+from opconform.results.model import FAILURES, OF_VALUES, Result, Symptom
 from opconform.specs import SPECS, select_operators
 from opconform.specs.features import BACKWARD, DATA, DTYPE, LAYOUT, RANK, features
 from opconform.suites.targets import select_dtypes
 
-KEYS = ("case", "op", "dtype", "layout", "backward", "tensor", "symptom", "where", "status", "reason")
+MESSAGE, CASES, WORSE = "message", "cases", "worse"
+#: In the order in which they are written: which cases, how they fail, how badly, how many, and why.
+KEYS = (
+    *("case", "op", "dtype", "layout", "backward", "where", "status", "symptom", "tensor", MESSAGE),
+    *("max_error", CASES, WORSE, "varies", "reason"),
+)
 _LAYOUTS = (*LAYOUTS, *NPU_FORMATS, "strides")
 _SPATIAL = ("depth", "height", "width")
 _EXTENTS = (
@@ -38,6 +45,24 @@ class Pattern:
     tensors: frozenset[str] | None
     symptoms: frozenset[str] | None
     where: dict[str, Condition]
+    messages: list[str] | None
+    max_error: float | None
+    #: How many failures it recorded in all, and how many of those above `max_error`, by their keys.
+    counts: dict[str, int]
+    #: Whether its counts change from run to run on the same data.
+    varies: bool
+
+    @property
+    def is_blanket(self) -> bool:
+        """Whether nothing but the status limits it."""
+        parts = (self.cases, self.dtypes, self.layouts, self.tensors, self.symptoms, self.max_error)
+        if any(part is not None for part in parts) or self.counts or (self.ops and self.ops != set(SPECS)):
+            return False
+        any_message = self.messages is None or any(not each.strip("* ") for each in self.messages)
+        return any_message and all(each == Condition() for each in self.where.values())
+
+    def is_worse(self, result: Result) -> bool:
+        return self.max_error is not None and result.relative_error > self.max_error
 
     def matches(self, result: Result, case: Case) -> bool:
         """In a sequence, the call that failed is the one that must match. A crash may have come from any."""
@@ -47,7 +72,18 @@ class Pattern:
             return False
         if self.symptoms is not None and result.symptom not in self.symptoms:
             return False
+        if self.messages and result.symptom is None and not any(is_like(m, result.reason or "") for m in self.messages):
+            return False
+        if self.max_error is not None and result.symptom is not None and not self._holds_values(result):
+            return False
         return self.selects(case, result.suspects(case))
+
+    def _holds_values(self, result: Result) -> bool:
+        if result.symptom not in OF_VALUES:
+            return self.symptoms is not None
+        if self.tensors is not None and not self.tensors.issuperset(result.also or ()):
+            return False
+        return WORSE in self.counts or not self.is_worse(result)
 
     def selects(self, case: Case, calls: Iterable[Call]) -> bool:
         """Whether the entry is about one of these calls of the case, whatever came of it."""
@@ -57,7 +93,7 @@ class Pattern:
             layouts = {tensor.layout for tensor in call.all_tensors.values()}
             simple = ((self.ops, {call.op}), (self.dtypes, {call.input.dtype}), (self.layouts, layouts))
             if all(wanted is None or wanted & found for wanted, found in simple):
-                known = _features(call)
+                known = matched_features(call)
                 if all(name in known and each.holds(known[name]) for name, each in self.where.items()):
                     return True
         return False
@@ -91,10 +127,28 @@ class Pattern:
             _names(entry, "tensor", ["output", "indices", GRADIENT, *_parameters(operators)]),
             _names(entry, "symptom", list(map(str, Symptom))),
             where,
+            _texts(entry, MESSAGE) or None,
+            *_limits(entry),
         )
 
 
-def _features(call: Call) -> dict[str, Any]:
+def _limits(entry: dict[str, Any]) -> tuple[float | None, dict[str, int], bool]:
+    max_error, varies = entry.get("max_error"), entry.get("varies", False)
+    if max_error is not None and not (is_number(max_error) and max_error >= 0):
+        raise UsageError(f"max_error takes a number from 0, such as 0.01 for 1%, or inf; not {max_error!r}")
+    counts = {key: entry[key] for key in (CASES, WORSE) if key in entry}
+    for key, count in counts.items():
+        if not (is_int(count) and count >= 0):
+            hint = "; a case line goes under `case`" * (key == CASES)
+            raise UsageError(f"{key} takes a count, such as 12, not {count!r}{hint}")
+    if WORSE in counts and max_error is None:
+        raise UsageError(f"{WORSE} counts the failures above max_error, which the entry lacks")
+    if not isinstance(varies, bool):
+        raise UsageError("varies takes true or false")
+    return max_error, counts, varies
+
+
+def matched_features(call: Call) -> dict[str, Any]:
     """With the output's sizes, which for most operators follow from the others, so that the shrinker omits them."""
     known, shape = features(call), call.output_shape or ()
     if len(shape) != len(call.input.shape):
@@ -124,13 +178,20 @@ def _parameters(operators: frozenset[str] | None) -> list[str]:
     return sorted({param.name for op in operators or SPECS for param in SPECS[op].params})
 
 
+def _feature_names(operators: frozenset[str] | None) -> list[str]:
+    parameters = _parameters(operators)
+    per_tensor = [name + part for name in (*parameters, GRADIENT) for part in (LAYOUT, DATA)]
+    return [*parameters, *_EXTENTS, DTYPE, BACKWARD, RANK, *per_tensor]
+
+
+def is_feature(name: str) -> bool:
+    return name in _feature_names(None) or "dimension " in name
+
+
 def _conditions(table: Any, operators: frozenset[str] | None) -> dict[str, Condition]:
     if not isinstance(table, dict):
         raise UsageError("`where` is a table, such as where = { ceil_mode = true }")
-    parameters = _parameters(operators)
-    per_tensor = [name + part for name in (*parameters, GRADIENT) for part in (LAYOUT, DATA)]
-    known = [*parameters, *_EXTENTS, DTYPE, BACKWARD, RANK, *per_tensor]
-    conditions = {}
+    known, conditions = _feature_names(operators), {}
     for key, value in table.items():
         name = key if key in known else key.replace("_", " ")
         if name not in known and "dimension " not in name:

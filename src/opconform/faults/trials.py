@@ -7,7 +7,10 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from opconform.engine.check import CaseCheck, Prepared, check_case
+from opconform.cases.model import Call
+from opconform.engine.check import check_case
+from opconform.engine.judge import Judge
+from opconform.engine.referee import Prepared, Referee
 from opconform.engine.settings import Settings
 from opconform.faults.backend import VariantBackend
 from opconform.faults.library import Invocation, alternatives, faults, get_variant
@@ -40,13 +43,29 @@ def first_catch(_: None, settings: Settings, name: str, payloads: list[bytes]) -
     return None
 
 
+class _Remembering(Referee):
+    """For one case on several kernels, which share its inputs and its reference."""
+
+    def __init__(self) -> None:
+        self._calls: dict[int, tuple[Prepared, Judge]] = {}
+
+    def for_operator(self, op: str) -> Referee:
+        return self
+
+    def prepare(self, call: Call, position: int, settings: Settings, large: bool) -> Prepared:
+        if position not in self._calls:
+            self._calls[position] = super().prepare(call, position, settings, large), self._judge
+        prepared, self._judge = self._calls[position]
+        return prepared
+
+
 def try_alternatives(_: None, settings: Settings, names: list[str], payloads: list[bytes]) -> list[tuple[str, Result]]:
-    """Every result. The kernels share each case's inputs and reference."""
+    """Every result."""
     results = []
     for case in map(pickle.loads, payloads):
-        shared: dict[int, Prepared] = {}
+        referee = _Remembering()
         for name in names:
             backend = _backend(name)
             if case.last.op in backend.variant.ops:
-                results.append((name, CaseCheck(case, backend, replace(settings, repeat=1), shared).run()))
+                results.append((name, check_case(case, backend, replace(settings, repeat=1), referee.for_operator)))
     return results

@@ -17,9 +17,13 @@ else:
 
 def read_toml(path: Path) -> dict[str, Any]:
     try:
-        text = "\n".join(decode(path.read_bytes())).removeprefix("\ufeff").replace("\xa0", " ").rstrip("\x1a")
-        return tomllib.loads(text)
+        return parse_toml(decode(path.read_bytes()), path)
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
+
+
+def parse_toml(lines: list[str], path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads("\n".join(lines).removeprefix("\ufeff").replace("\xa0", " ").rstrip("\x1a"))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise UsageError(f"{path} is not valid TOML: {error}") from None

@@ -16,6 +16,12 @@ from opconform.numerics.precision import HALVES, Bound, Precision
 QUICK_CLOSENESS = 0.5
 #: Fewer elements say nothing about an error's mean or spread.
 STATISTICS_MINIMUM = 32
+#: An error is gross above this share of the result's norm, or of one element's value and the typical one.
+GROSS_NORM, GROSS_ELEMENT = 0.2, 0.5
+#: An allowance checks too little where its bound is this share of the values, on average.
+WIDE_ALLOWANCE = 0.5
+#: So many elements nearly always show that a bound excludes zero.
+_SAMPLE = 64
 _EXPONENT_BITS = np.int64(0x7FF0 << 48)
 
 
@@ -36,6 +42,35 @@ class Mismatch:
         ratio = torch.where(self.bound > 0, error / self.bound, 1e30 * (1 + error))
         return torch.where(self.wrong, ratio.nan_to_num(math.inf, math.inf), 0)
 
+    def relative_error(self) -> float:
+        """The largest error over the largest value of either tensor. Infinite for a wrong NaN or infinity."""
+        top = torch.finfo(self.got.dtype).max if self.got.is_floating_point() else math.inf
+        got, expected = (each.double().clamp(-top, top) for each in (self.got[self.wrong], self.expected[self.wrong]))
+        scale = got.abs().clamp(min=min(largest(self.expected), top)).maximum(expected.abs())
+        shares = ((got / scale - expected / scale).abs()).nan_to_num(math.inf)
+        # A value on the brink of overflow is only a little off if it lands on the other side.
+        shares[(self.got[self.wrong].isinf() | self.expected[self.wrong].isinf()) & (shares > GROSS_NORM)] = math.inf
+        return float(f"{largest(shares) if shares.isfinite().all() else math.inf:.3g}")
+
+    def is_gross(self) -> bool:
+        error = torch.where(self.wrong, self.got.double() - self.expected.double(), 0)
+        return _is_gross(error, self.expected.double(), self.got.dtype)
+
+
+def largest(values: Tensor) -> float:
+    """The largest finite magnitude."""
+    return values.double().nan_to_num(0, 0, 0).abs().max().item() if values.numel() else 0.0
+
+
+def _is_gross(error: Tensor, exact: Tensor, dtype: torch.dtype) -> bool:
+    """Too large for any precision to excuse. A few steps of the subnormal range are not."""
+    info = torch.finfo(dtype)
+    error = (error.abs().nan_to_num(math.inf, math.inf) - 4 * info.smallest_normal * info.eps).clamp_(min=0)
+    sizes = exact.nan_to_num(0, 0, 0).abs()
+    typical = sizes.square().mean().sqrt()
+    in_one_element = (error > GROSS_ELEMENT * sizes.maximum(typical)).any()
+    return bool(in_one_element or error.square().mean().sqrt() > GROSS_NORM * typical)
+
 
 @dataclass
 class Comparison:
@@ -43,6 +78,8 @@ class Comparison:
     closeness: float = 0.0
     mismatch: Mismatch | None = None
     undecided: str | None = None
+    #: It is undecided because the result lies within a bound that checks nothing.
+    vacuous: bool = False
 
 
 def compare(
@@ -105,20 +142,50 @@ def _within(got: Tensor, expected: Expected, precision: Precision, spread: bool,
     if error.max() <= 0:  # correctly rounded, so no bound is needed
         return Comparison()
     if expected.quick is not None:
-        closeness = _largest_ratio(error, np.asarray(_array(expected.quick(precision))))
-        if closeness <= QUICK_CLOSENESS:
+        quick = np.asarray(_array(expected.quick(precision)))
+        closeness = _largest_ratio(error, quick)
+        if closeness <= QUICK_CLOSENESS and not _admits_zero(exact, quick):
             return Comparison(max(float(closeness), 0.0))
     bound = expected.error(precision)
     ratio = np.divide(error, _array(bound), out=error)
     closeness = ratio.max()
     if not closeness <= 1:
-        return _by_interval(got, expected.exact, bound, rounding, ratio)
-    if closeness == 0 and np.isinf(_array(bound)).all():
-        return _unbounded(got, expected.exact, rounding)
-    lenient = precision.product_error or precision.half_unit
-    if spread and expected.typical is not None and not lenient and got.numel() >= STATISTICS_MINIMUM:
-        return Comparison(float(closeness), _by_statistics(got, expected.exact, expected.typical(precision)))
-    return Comparison(max(float(closeness), 0.0))
+        comparison = _by_interval(got, expected.exact, bound, rounding, ratio)
+    elif closeness == 0 and np.isinf(_array(bound)).all():
+        comparison = _unbounded(got, expected.exact, rounding)
+    elif spread and expected.typical is not None and precision.has_statistics and got.numel() >= STATISTICS_MINIMUM:
+        comparison = Comparison(float(closeness), _by_statistics(got, expected.exact, expected.typical(precision)))
+    else:
+        comparison = Comparison(max(float(closeness), 0.0))
+    if comparison.mismatch or comparison.undecided:
+        return comparison
+    if _admits_zero(exact, np.asarray(_array(bound))):
+        reason = "its bound is so wide on this data that an all-zero result would pass too"
+    elif precision.is_lenient and _excuses_too_much(got, expected.exact, bound, rounding):
+        reason = "the allowed precision leaves so few digits on this data that a gross error would pass too"
+    else:
+        return comparison
+    return (
+        Comparison(undecided=reason, vacuous=True) if _equal(got, expected.exact, rounding).mismatch else Comparison()
+    )
+
+
+def _admits_zero(exact: np.ndarray, bound: np.ndarray) -> bool:
+    """A bound that admits the negated result admits zero too. NaN and infinity say nothing either way."""
+    if bound.shape != exact.shape:
+        bound = np.broadcast_to(bound, exact.shape)
+    for sizes, limits in ((exact.flat[:_SAMPLE], bound.flat[:_SAMPLE]), (exact, bound)):
+        if (np.abs(sizes) > limits).any():
+            return False
+    return True
+
+
+def _excuses_too_much(got: Tensor, exact: Tensor, error: Bound, rounding: torch.dtype) -> bool:
+    bound = torch.as_tensor(error, dtype=torch.float64).expand(got.shape)
+    bounded = bound.isfinite() & exact.isfinite() & got.isfinite()
+    if not bounded.all():
+        got, exact, bound = got[bounded], exact[bounded], bound[bounded]
+    return bool(bound.sum() > WIDE_ALLOWANCE * exact.abs().sum()) or _is_gross(got - exact, exact, rounding)
 
 
 def _largest_ratio(error: np.ndarray, bound: np.ndarray) -> float:

@@ -37,14 +37,27 @@ class Precision:
     lenient_unit: float
     lenient_tiny: float
 
+    @property
+    def is_lenient(self) -> bool:
+        return bool(self.product_error or self.lenient_unit)
+
+    @property
+    def has_statistics(self) -> bool:
+        """Whether the errors of its sums are what a result shows. One last rounding to a half would drown them."""
+        return not self.product_error and bool(self.lenient_unit or not self.half_unit)
+
     def sum_error(self, terms: Bound, magnitude: Tensor, exact: Tensor) -> Tensor:
         """How far a sum may stray from `exact`, in any order of addition.
 
         `magnitude` is the same sum over absolute values.
         """
-        scatter = self.unit * (4 + 2 * terms**0.5) + self.product_error + self.lenient_unit * terms
+        scatter = self.unit * (4 + 2 * terms**0.5) + self.product_error
         drift = self.unit * terms / 2  # on constant data the roundings all lean one way
-        return scatter * magnitude + drift * exact.abs() + terms * (self.tiny + self.lenient_tiny)
+        error = scatter * magnitude + drift * exact.abs() + terms * (self.tiny + self.lenient_tiny)
+        if not self.lenient_unit:
+            return error
+        likely = 6 * magnitude + (2 * terms**0.5 + _leaning(terms, magnitude, exact)) * exact.abs()
+        return error + self.lenient_unit * likely.minimum(terms * magnitude)
 
     def scatter_error(self, counts: Tensor, magnitude: Tensor, exact: Tensor) -> Tensor:
         """`sum_error` where each element has its own number of terms. One term is a copy, and exact."""
@@ -52,11 +65,21 @@ class Precision:
 
     def typical_error(self, terms: int, magnitude: Tensor, exact: Tensor) -> Tensor:
         """About four times the root mean square error of the worst order of addition, on independent data."""
-        return self.unit * (2 * magnitude + terms**0.5 * exact.abs()) + terms * self.tiny
+        error = self.unit * (2 * magnitude + terms**0.5 * exact.abs()) + terms * (self.tiny + self.lenient_tiny)
+        if not self.lenient_unit:
+            return error
+        # Only twice: a half has few digits to give away.
+        spread = 0.8 * magnitude + (1 + terms**0.5 / 3 + _leaning(terms, magnitude, exact)) * exact.abs()
+        return error + self.lenient_unit * spread
 
     def unless_overflow(self, error: Tensor, largest_intermediate: Tensor) -> Tensor:
         """No bound holds where a correct kernel's own intermediate values may overflow."""
         return torch.where(largest_intermediate > self.largest, torch.inf, error)
+
+
+def _leaning(terms: Bound, magnitude: Tensor, exact: Tensor) -> Tensor:
+    """The roundings that lean one way: half of the terms where all share a sign, and next to none where they cancel."""
+    return terms / 2 * (exact / magnitude).nan_to_num_(0, 0, 0).square_()
 
 
 @cache

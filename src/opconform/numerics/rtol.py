@@ -25,6 +25,8 @@ class RtolTally:
         self._precision = prec
         self._elements = self._absolute_outliers = self._relative_outliers = 0
         self._mismatch: str | None = None
+        #: Of the expected values: how many the rule can tell from zero, and whether the result strays from them.
+        self._visible, self._strays = 0, False
 
     def add(self, expected: Tensor, got: Tensor) -> None:
         """Count a part of the result. Both tensors are on the CPU, with any strides."""
@@ -49,6 +51,10 @@ class RtolTally:
             f"{self._relative_outliers} a relative error above {self._precision:g}; {int(allowed)} may"
         )
 
+    def is_vacuous(self) -> bool:
+        """Whether zeros would pass as well as this result, which is not simply the expected one."""
+        return self._strays and self._visible <= self._elements * self._precision
+
     def _note(self, mismatch: str) -> None:
         self._mismatch = self._mismatch or mismatch
 
@@ -61,13 +67,19 @@ class RtolTally:
             if not torch.equal(expected, got):
                 self._note("boolean elements differ")
         elif expected.dtype == torch.bfloat16:
+            self._note_sizes(expected, got, self._prec16)
             if not torch.allclose(expected, got, rtol=self._prec16, atol=self._prec16):
                 self._note(f"bfloat16 elements are not all within {self._prec16:g}, absolute plus relative")
         else:
             self._count(expected, got)
 
+    def _note_sizes(self, expected: Tensor, got: Tensor, precision: float) -> None:
+        self._visible += int((~(expected.abs() <= precision)).sum()) if precision < 1 else 0
+        self._strays = self._strays or not torch.equal(expected, got)
+
     def _count(self, expected: Tensor, got: Tensor) -> None:
         self._precision, floor = (self._prec16, 6e-8) if expected.dtype == torch.float16 else (self._prec, 1e-9)
+        self._note_sizes(expected, got, self._precision)
         wanted, found = expected.numpy(force=True), got.numpy(force=True)
         undefined = np.isnan(wanted)
         if not np.array_equal(undefined, np.isnan(found)):

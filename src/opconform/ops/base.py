@@ -134,6 +134,13 @@ class Op:
         """Of the outputs that the marked inputs taint in the reference, those that no kernel can keep clear."""
         return True
 
+    def may_reach(self, run: Evaluation, marks: Tensor, spoilt: Tensor) -> Tensor | bool:
+        """The other outputs that a correct kernel may taint, by multiplying a marked input by a weight of zero.
+
+        `spoilt` are those that the kernel made non-finite.
+        """
+        return False
+
     def blocks(self, operands: Operands, shape: Shape) -> Iterator[Block]:
         name, source = next(iter(operands.tensors.items()))
         axes = self.spec.independent_axes(operands.args)
@@ -169,21 +176,18 @@ class Op:
         return {name: Expected(result) for name, result in run.results.items()}
 
     def _around_non_finite(self, run: Evaluation, name: str) -> Expectations:
-        """NaN and infinity must show where they are summed, and may spread through their plane.
-
-        Tiles, FFTs and dense weight matrices multiply them by zero. Whatever stays finite must be right.
-        """
+        """NaN and infinity must show where they are summed. Whatever stays finite must be right."""
         marks = ~run.args[name].isfinite()
         expectations = undecided(run, "the input is not finite")
         clean = self.bounds(replace(run, args={**run.args, name: run.args[name].masked_fill(marks, 0)}))
-        exact, axes = run.results[OUTPUT], self.spec.independent_axes(run.args)
-        planes = marks.reshape(*marks.shape[:axes], -1).any(-1)
-        reached = planes.reshape(*planes.shape, *[1] * (exact.dim() - axes)) | ~exact.isfinite()
+        exact = run.results[OUTPUT]
         required = ~exact.isfinite() & self.surely_reached(run, marks)
 
         def nearest(got: Tensor, precision: Precision) -> Expected:
             finite = torch.where(required, exact, clean[OUTPUT].exact)
-            return Expected(torch.where(reached & ~got.isfinite(), got.double(), finite), clean[OUTPUT].error)
+            spoilt = ~got.isfinite()
+            reached = ~exact.isfinite() | self.may_reach(run, marks, spoilt)
+            return Expected(torch.where(reached & spoilt, got.double(), finite), clean[OUTPUT].error)
 
         expectations[OUTPUT] = Expected(exact, otherwise=nearest)
         for unaffected in {name, "bias"} & set(run.wrt) if self.is_linear else ():

@@ -16,6 +16,7 @@ from opconform.numerics.lazy import lazy
 from opconform.numerics.precision import Precision
 from opconform.ops.base import OUTPUT, Evaluation, Expectations, Op, Operands, summed
 from opconform.ops.blocks import BLOCK, Block, cut
+from opconform.ops.reach import in_tiles
 from opconform.specs.base import per_axis
 from opconform.specs.conv import Conv as ConvSpec
 
@@ -36,6 +37,11 @@ class Conv(Op):
         if not run.dtype.is_floating_point:
             return super().empty(run)
         return {name: _Sum(self.spec, run, name).expected() for name in run.results}
+
+    def may_reach(self, run: Evaluation, marks: Tensor, spoilt: Tensor) -> Tensor | bool:
+        rank = self.spec.rank(run.args)
+        window = run.args["weight"].shape[-1] * per_axis(run.args["dilation"], rank)[-1]
+        return in_tiles(marks, spoilt, self.spec.independent_axes(run.args), window)
 
     def blocks(self, operands: Operands, shape: Shape) -> Iterator[Block]:
         args, source = operands.args, operands.input

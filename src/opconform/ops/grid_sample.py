@@ -18,6 +18,7 @@ from opconform.numerics.precision import Precision
 from opconform.ops.base import OUTPUT, Evaluation, Expectations, Op, Operands
 from opconform.ops.blocks import Block, cut
 from opconform.ops.filters import CUBIC, LINEAR, cubic_slope
+from opconform.ops.reach import in_planes
 from opconform.ops.resize import SURE_WEIGHT
 
 #: A coordinate that is uncertain by this many pixels could read anything.
@@ -37,6 +38,9 @@ class GridSample(Op):
 
     def surely_reached(self, run: Evaluation, marks: Tensor) -> Tensor | bool:
         return run.changed(input=marks.double())[OUTPUT].abs() > SURE_WEIGHT
+
+    def may_reach(self, run: Evaluation, marks: Tensor, spoilt: Tensor) -> Tensor | bool:
+        return in_planes(marks, 2, spoilt.dim())
 
     def blocks(self, operands: Operands, shape: Shape) -> Iterator[Block]:
         axes = 1 if "grid" in operands.wrt else 2  # the grid's gradient sums over channels

@@ -18,6 +18,7 @@ from opconform.numerics.precision import FLOAT32_UNIT, Precision, precision_for
 from opconform.ops.avg_pool import adaptive_average
 from opconform.ops.base import OUTPUT, Evaluation, Expectations, Op, Operands, undecided
 from opconform.ops.filters import ANTIALIAS_CUBIC, CUBIC, LANCZOS, LINEAR
+from opconform.ops.reach import in_tiles
 from opconform.specs.base import per_axis
 from opconform.specs.resize import WEIGHTED_MODES
 from opconform.specs.resize import Resize as ResizeSpec
@@ -70,6 +71,9 @@ class Resize(Op):
 
     def surely_reached(self, run: Evaluation, marks: Tensor) -> Tensor | bool:
         return self._mode(run.args) == "area" or run.changed(input=marks.double())[OUTPUT].abs() > SURE_WEIGHT
+
+    def may_reach(self, run: Evaluation, marks: Tensor, spoilt: Tensor) -> Tensor | bool:
+        return self._mode(run.args) != "area" and in_tiles(marks, spoilt, 2)
 
     def expect(self, operands: Operands) -> Expectations:
         if self._is_ambiguous(operands.args):  # whatever the data, so before any search for NaN

@@ -17,6 +17,7 @@ _HEADINGS = {
     Kind.UNCHECKED: ("Became unsupported, or otherwise unchecked", "yellow"),
     Kind.NOW_CHECKED: ("Now checked, and passing", "green"),
     Kind.FAILS_DIFFERENTLY: ("Failing in another way", "yellow"),
+    Kind.WORSE: ("Failing much worse, or with another exception", "yellow"),
     Kind.CLOSER: ("Much closer to the bound", "yellow"),
     Kind.SLOWER: ("Slower", "yellow"),
     Kind.ONLY_OLD: ("Only in the old run", None),
@@ -46,9 +47,12 @@ def diff_sections(diff: Diff, old: RunInfo, new: RunInfo, limit: int) -> Iterato
 
 def diff_conclusion(diff: Diff) -> str:
     broke, fixed = len(diff.changes[Kind.BROKE]), len(diff.changes[Kind.FIXED])
+    besides = f" {diff.worse:,} became much worse." * bool(diff.worse)
+    besides += f" No longer checked: {plural(diff.lost, 'case')}." * bool(diff.lost)
     return (
         f"{plural(broke, 'case') if broke else 'Nothing'} broke. "
         f"Of {plural(diff.shared, 'case')} in both runs: {fixed:,} fixed, {diff.still_failing:,} still failing."
+        f"{besides}"
     )
 
 
@@ -69,9 +73,13 @@ def _describe(kind: Kind, change: Change) -> list[str]:
         what = f"{old.closeness:.2f} -> {new.closeness:.2f} of the bound"
     elif old and new and old.seconds and new.device_seconds and kind is Kind.SLOWER:
         what = f"{_duration(old.seconds)} -> {_duration(new.device_seconds)} ({new.device_seconds / old.seconds:,.1f}x)"
+    elif old and old.failure and new and kind is Kind.WORSE and old.failure.worst and new.worst:
+        what = f"an error of {old.failure.relative_error:.2g} -> {new.relative_error:.2g} of the largest value"
     else:
         what = f"{old.status if old else 'absent'} -> {new.status if new else 'absent'}"
     lines = [f"{one_line(change.case, None)}    {what}"]
+    if old and old.failure and kind is Kind.WORSE:
+        lines.append(f"    before: {one_line(old.failure.reason)}")
     if new and new.reason and kind is not Kind.ONLY_NEW:
         lines.append(f"    {one_line(new.reason)}")
     if new and new.known is not None:

@@ -26,6 +26,8 @@ def name_shards(numbers: list[int]) -> str:
 def gaps(info: RunInfo, total: int) -> list[str]:
     """What the folder, with its `total` results, lacks of what it should hold."""
     notes = [f"Missing: {name_shards(info.missing_shards)}."] if info.missing_shards else []
+    if info.failed_start:
+        notes.append(f"The latest run did not start: {one_line(info.failed_start)}")
     if not info.complete:
         notes.append(f"The run is incomplete: it stopped with {total:,} of {info.planned:,} results.")
     elif total < info.planned:
@@ -33,9 +35,13 @@ def gaps(info: RunInfo, total: int) -> list[str]:
     return notes
 
 
+def regression_notes(info: RunInfo) -> list[str]:
+    return [f"Regressed: {one_line(each)}" for each in info.regressions]
+
+
 def caveats(info: RunInfo, total: int) -> list[str]:
     """What a reader must know before trusting the verdict."""
-    notes = [SIMULATED] * info.simulated + gaps(info, total)
+    notes = [SIMULATED] * info.simulated + gaps(info, total) + regression_notes(info)
     if info.shard and info.shard[1] > 1:
         notes.append(f"This is only shard {info.shard[0]} of {info.shard[1]}.")
     return notes

@@ -24,6 +24,20 @@ def _tag(result: Result) -> str | None:
     return "error" if result.status is Status.INVALID else "skipped"
 
 
+def _errors_of_the_run(info: RunInfo, summary: Summary) -> list[tuple[str, str, str]]:
+    """What no case shows. Without these a CI server would take the cases that it has for a pass."""
+    errors = []
+    if info.failed_start:
+        errors.append(("the run started", "failed start", info.failed_start))
+    if info.missing_shards or not info.complete or summary.total < info.planned:
+        errors.append(("the run is complete", "incomplete", "results are missing"))
+    elif not summary.checked_anything and info.planned:
+        errors.append(("something was checked", "unchecked", "nothing was checked"))
+    if info.regressions:
+        errors.append(("nothing regressed", "regression", "\n".join(info.regressions)))
+    return errors
+
+
 def write_junit(file: IO[str], info: RunInfo, summary: Summary, results: Iterable[Result]) -> None:
     """Streams `results`, which `summary` has already counted."""
     failures = sum(
@@ -31,8 +45,9 @@ def write_junit(file: IO[str], info: RunInfo, summary: Summary, results: Iterabl
     )
     errors = summary.failures - failures + summary.counts[Status.INVALID]
     skipped = summary.total - summary.counts[Status.PASS] - failures - errors
-    lacking = bool(info.missing_shards or not info.complete or summary.total < info.planned)
-    counts = f'tests="{summary.total + lacking}" failures="{failures}" errors="{errors + lacking}" skipped="{skipped}"'
+    whole_run = _errors_of_the_run(info, summary)
+    tests, errors = summary.total + len(whole_run), errors + len(whole_run)
+    counts = f'tests="{tests}" failures="{failures}" errors="{errors}" skipped="{skipped}"'
     name = f"opconform {info.backend}" + (" (simulated)" if info.simulated else "")
     file.write(f'<?xml version="1.0" encoding="utf-8"?>\n<testsuites {counts}>\n')
     file.write(f'<testsuite name={attribute(name)} {counts} time="{info.seconds:.3f}">\n<properties>\n')
@@ -50,7 +65,7 @@ def write_junit(file: IO[str], info: RunInfo, summary: Summary, results: Iterabl
         message = attribute(f"{known}{result.status}: {result.reason}")
         body = f"{describe_failure(result)}\n{rerun_command(result.case, info)}" if result.status.fails else ""
         file.write(f'{head}><{tag} type="{result.status}" message={message}>{escape(body)}</{tag}></testcase>\n')
-    if lacking:  # or a CI server would show the part that ran as a pass
-        error = '<error type="incomplete" message="results are missing"/>'
-        file.write(f'<testcase classname="opconform" name="the run is complete">{error}</testcase>\n')
+    for claim, kind, message in whole_run:
+        error = f'<error type="{kind}" message={attribute(message)}/>'
+        file.write(f'<testcase classname="opconform" name="{claim}">{error}</testcase>\n')
     file.write("</testsuite>\n</testsuites>\n")

@@ -43,7 +43,7 @@ def write_markdown(
     facts = {**run_facts(info), "Cases": f"{summary.total:,} in {info.seconds:.1f} s: {counts or 'none'}"}
     blocks = [
         f"## {('✅', '❌', '⚠️')[status]} opconform: {verdict}",
-        *(f"> **{note}**" for note in caveats(info, summary.total)),
+        *(f"> **{text(note)}**" for note in caveats(info, summary.total)),
         "\n".join(f"- **{name}:** {text(value)}" for name, value in facts.items()),
         *_section("Findings", [_finding(each, info) for each in findings]),
         *_failures(summary, findings),

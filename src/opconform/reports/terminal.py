@@ -13,6 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from opconform.cases.vocabulary import DTYPES
+from opconform.reports.facts import regression_notes
 from opconform.reports.text import SIMULATED, describe_failure, failure_note, plural, printable, rerun_command
 from opconform.results.findings import Finding
 from opconform.results.model import Status
@@ -61,6 +62,8 @@ def print_report(console: Console, info: RunInfo, summary: Summary, findings: Se
         console.print(f"... and {more} more, in run.json", style="yellow")
     if unreached := len(info.unreached_expectations):
         console.print(f"These cases did not reach {plural(unreached, 'expectation')}; see run.json.", style="dim")
+    for note in regression_notes(info):
+        console.print(note, style="red")
     code, verdict = summary.verdict(info)
     counts = ", ".join(f"{count:,} {status}" for status, count in summary.count_table().items())
     console.print(

@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
-from opconform.results.model import Result, Status
+from opconform.results.error_text import gist
+from opconform.results.model import OF_VALUES, Result, Status
 from opconform.results.run_info import RunInfo
 
 #: Much closer: this many times the share of its bound that it used, and at least this much more.
@@ -18,6 +19,10 @@ CLOSER_FACTOR, CLOSER_STEP = 2.0, 0.25
 SLOWER_FACTOR, SLOWER_MARGIN_SECONDS = 2.0, 0.002
 #: Kernels of microseconds vanish in that margin, but the median over this many cases of an operator is steady.
 MEDIAN_CASES = 20
+#: Much worse: this many times the error, or the wrong elements; or fewer times, if that makes the error gross.
+WORSE_FACTOR, GROSS_FACTOR, GROSS_ERROR = 10, 4, 0.5
+#: Fewer wrong elements than this come and go with the data.
+MANY_WRONG = 32
 
 
 class Kind(Enum):
@@ -26,6 +31,7 @@ class Kind(Enum):
     UNCHECKED = auto()
     NOW_CHECKED = auto()
     FAILS_DIFFERENTLY = auto()
+    WORSE = auto()
     CLOSER = auto()
     SLOWER = auto()
     ONLY_OLD = auto()
@@ -38,6 +44,7 @@ class Before(NamedTuple):
     status: Status
     closeness: float | None
     seconds: float | None
+    failure: Result | None = None
 
 
 class Change(NamedTuple):
@@ -63,14 +70,19 @@ class Diff:
     new_checked: int = 0
     shared: int = 0
     still_failing: int = 0
+    #: For the gate: failures that became worse, and cases that were checked and no longer are.
+    worse: int = 0
+    lost: int = 0
 
 
-def compare_results(old: Iterable[Result], new: Iterable[Result]) -> Diff:
+def compare_results(old: Iterable[Result], new: Iterable[Result], *, same_data: bool = True) -> Diff:
+    """On other data, other cases are undecided."""
     diff = Diff()
     before: dict[str, Before] = {}
     for result in old:
         diff.old_total += 1
-        before[result.case] = Before(result.status, result.closeness, result.device_seconds)
+        failure = result if result.status.fails else None
+        before[result.case] = Before(result.status, result.closeness, result.device_seconds, failure)
     unmatched = dict.fromkeys(before)
     ratios: dict[str, list[float]] = defaultdict(list)
     for result in new:
@@ -80,8 +92,11 @@ def compare_results(old: Iterable[Result], new: Iterable[Result]) -> Diff:
         diff.new_checked += result.status.checked
         diff.shared += was is not None
         diff.still_failing += was is not None and was.status.fails and result.status.fails
-        if kind := _status_change(was and was.status, result.status):
-            diff.changes[kind].append(Change(result.case, was, result))
+        worse = was is not None and was.failure is not None and _is_much_worse(was.failure, result)
+        diff.worse += worse
+        diff.lost += was is not None and _was_lost(was, result) and (same_data or result.status is not Status.UNDECIDED)
+        if kind := _status_change(was and was.status, result.status) or (Kind.WORSE if worse else None):
+            diff.changes[kind].append(Change(result.case, was, result, worse))
         elif was and result.status is Status.PASS:
             share, seconds = result.closeness, result.device_seconds
             if share and was.closeness is not None and _much_closer(was.closeness, share):
@@ -91,12 +106,41 @@ def compare_results(old: Iterable[Result], new: Iterable[Result]) -> Diff:
                 if seconds >= SLOWER_FACTOR * was.seconds + SLOWER_MARGIN_SECONDS:
                     diff.changes[Kind.SLOWER].append(Change(result.case, was, result, seconds - was.seconds))
     diff.changes[Kind.ONLY_OLD] = [Change(case, before[case], None) for case in unmatched]
+    diff.lost += sum(before[case].status.checked for case in unmatched)
     for changes in diff.changes.values():  # the journal's order depends on the workers; short lines make good examples
         changes.sort(key=lambda change: (-change.size, len(change.case), change.case))
     for op, each in sorted(ratios.items()):
         if len(each) >= MEDIAN_CASES and (median := sorted(each)[(len(each) - 1) // 2]) >= SLOWER_FACTOR:
             diff.slower_operators.append(SlowerOperator(op, median, len(each)))
     return diff
+
+
+def _was_lost(old: Before, new: Result) -> bool:
+    if not old.status.checked or new.status.checked:
+        return False
+    # A backend without a backward pass fails a grad(...) case while its forward pass is wrong, and then declines it.
+    forward_only = old.failure is not None and new.backward and not old.failure.tried_backward
+    return not (forward_only and (new.reason or "").count("backward pass"))
+
+
+def _is_much_worse(old: Result, new: Result) -> bool:
+    """Any other way of failing counts, unless the old one was a crash or a hang, or the new one is a small error."""
+    if not new.status.fails:
+        return False
+    if old.symptom in OF_VALUES and new.symptom in OF_VALUES:
+        measured = old.error is not None and new.error is not None
+        before, now = (
+            each.relative_error if measured or not each.worst else each.worst.relative_error for each in (old, new)
+        )
+        if now > before * (GROSS_FACTOR if now >= GROSS_ERROR else WORSE_FACTOR):
+            return True
+        spread = (old.symptom, old.tensor) == (new.symptom, new.tensor) and now >= before
+        return spread and (new.wrong or 0) >= max(WORSE_FACTOR * (old.wrong or 0), MANY_WRONG)
+    if old.status is new.status is Status.ERROR:
+        return gist(old.reason or "") != gist(new.reason or "")
+    if old.status in (Status.CRASH, Status.TIMEOUT) or new.status is Status.IMPRECISE:
+        return False
+    return (old.status, old.symptom) != (new.status, new.symptom)
 
 
 def _much_closer(old: float, new: float) -> bool:

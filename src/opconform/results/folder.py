@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -21,7 +22,8 @@ DEFAULT_FOLDER = Path("opconform-results")
 RUN, JOURNAL, FINDINGS, REPRO = "run.json", "results.jsonl", "findings.json", "repro"
 JUNIT, HTML, MARKDOWN = "junit.xml", "report.html", "summary.md"
 _LOCK, _PARTIAL = ".opconform-lock", ".opconform-partial"
-_DERIVED = (FINDINGS, JUNIT, HTML, MARKDOWN)
+_REPORTS = (JUNIT, HTML, MARKDOWN)
+_DERIVED = (FINDINGS, *_REPORTS)
 _REPRO_NAME = re.compile(r"\w+_[0-9a-f]{8}\.py")
 _encode = json.JSONEncoder(allow_nan=False).encode
 
@@ -125,6 +127,13 @@ class ResultsFolder:
                 self.clear_derived()
             self.write_info(info)
             (self.path / JOURNAL).touch()
+
+    def withdraw_verdict(self, reason: str) -> None:
+        """The results, findings and scripts stay. The reports go, since they show the verdict."""
+        self.write_info(replace(self.info(), failed_start=reason))
+        with self._writing():
+            for name in _REPORTS:
+                (self.path / name).unlink(missing_ok=True)
 
     def repair(self, update: Callable[[Result], Result]) -> None:
         """Drop a half-written last line, so that the journal can be appended to, and update the other results."""

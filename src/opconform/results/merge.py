@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from opconform.errors import UsageError
 from opconform.results.findings import Finding
 from opconform.results.folder import REPRO, ResultsFolder
+from opconform.results.gate import summed
 from opconform.results.model import Result
 from opconform.results.run_info import RunInfo
 from opconform.results.summary import Summary
@@ -50,7 +51,7 @@ class Part:
 
     @property
     def finished(self) -> bool:
-        return self.info.complete and self.summary.total >= self.info.planned
+        return self.info.complete and not self.info.failed_start and self.summary.total >= self.info.planned
 
 
 def missing_shards(parts: Sequence[Part]) -> list[int]:
@@ -66,9 +67,15 @@ def choose_parts(parts: Sequence[Part], warn: Callable[[str], None]) -> list[Par
             raise UsageError(f"{names} are not parts of one run: they differ in {', '.join(changes)}")
         if part.count == 1 and part.info != first.info:
             raise UsageError(f"{names} are two whole runs, not shards of one; `opconform diff` compares them")
+    useful = [part for part in parts if part.summary.checked_anything or not part.info.planned]
+    if any(part.summary.checked_anything for part in useful):  # the others then count as missing
+        for part in parts:
+            if part not in useful:
+                warn(f"{part.folder.path} checked nothing, and is left out")
+        parts = useful
     chosen: list[Part] = []
     # Of two finished attempts at a shard, the one with more failures counts: a retry must not hide a flaky kernel.
-    for part in sorted(parts, key=lambda p: (-len(p.shards), not p.finished, -p.summary.failures, -p.summary.total)):
+    for part in sorted(parts, key=lambda p: (-len(p.shards), not p.finished, *_thoroughness(p.summary))):
         rivals = [other for other in chosen if other.shards & part.shards]
         if not rivals:
             chosen.append(part)
@@ -79,6 +86,11 @@ def choose_parts(parts: Sequence[Part], warn: Callable[[str], None]) -> list[Par
                 f"{rivals[0].folder.path} and {part.folder.path} share some of their shards; give the shards themselves"
             )
     return sorted(chosen, key=lambda part: sorted(part.shards))
+
+
+def _thoroughness(summary: Summary) -> tuple[int, ...]:
+    """The most thorough sorts first."""
+    return -summary.failures, -summary.known, -summary.checked, -summary.total
 
 
 def merge(parts: Sequence[Part], out: ResultsFolder, warn: Callable[[str], None]) -> tuple[RunInfo, Summary]:
@@ -99,6 +111,7 @@ def merge(parts: Sequence[Part], out: ResultsFolder, warn: Callable[[str], None]
             file.write(text)
     out.write_findings(findings)
     info.counts = summary.count_table()
+    info.find_regressions(summary.support)
     out.write_info(info)
     return info, summary
 
@@ -129,6 +142,9 @@ def _merged_info(parts: Sequence[Part]) -> RunInfo:
         complete=all(part.finished for part in parts),
         stale_expectations=[] if missing else stale,
         unreached_expectations=unreached,
+        expected_support=next((info.expected_support for info in infos if info.expected_support), {}),
+        tallies=summed(tally for info in infos for tally in info.tallies),
+        failed_start=next((info.failed_start for info in infos if info.failed_start), ""),
         started=min(info.started for info in infos),
         seconds=round(sum(info.seconds for info in infos), 2),
     )

@@ -57,10 +57,14 @@ class Symptom(str, Enum):
     SHAPE = "shape"
     MUTATION = "mutation"  # an input changed, or the poison around it
     OVERWRITTEN = "overwritten"  # an earlier call's result changed
+    ALIASED = "aliased"  # the output is an input, or a view of one, where torch copies
     ACCEPTED = "accepted"  # a call that must raise did not
 
     def __str__(self) -> str:
         return self.value
+
+
+OF_VALUES = (Symptom.VALUES, Symptom.STATISTICS)
 
 
 @dataclass(frozen=True)
@@ -71,6 +75,12 @@ class Worst:
     got: float
     expected: float
     bound: float
+
+    @property
+    def relative_error(self) -> float:
+        if not (math.isfinite(self.got) and math.isfinite(self.expected)):
+            return math.inf
+        return abs(self.got - self.expected) / (max(abs(self.got), abs(self.expected)) or 1)
 
 
 @dataclass
@@ -105,6 +115,10 @@ class Result:
     worker: str | None = None
     #: The reason that an expectations file gives for this failure.
     known: str | None = None
+    #: Other results whose values are wrong too, beside `tensor`.
+    also: list[str] | None = None
+    #: The largest error in any wrong result, as a share of that result's largest value: at most 2, or infinite.
+    error: float | None = None
 
     @classmethod
     def of(cls, case: Case, status: Status, reason: str | None = None, **details: Any) -> Result:
@@ -126,6 +140,17 @@ class Result:
     def fails_run(self) -> bool:
         return self.status.fails and self.known is None
 
+    @property
+    def relative_error(self) -> float:
+        """`error`, or for a result that was stored without one, that of its worst element."""
+        return self.error if self.error is not None else self.worst.relative_error if self.worst else 0.0
+
+    @property
+    def tried_backward(self) -> bool:
+        """For a checked case. One whose forward pass failed may have no backward pass at all."""
+        gradients = {self.tensor, *(self.also or ())} - {None, OUTPUT, INDICES}
+        return self.backward and (self.status is Status.PASS or bool(gradients))
+
     def calls_run(self, case: Case) -> tuple[Call, ...]:
         """The case's calls up to the one that failed; all of them after a crash, which does not say which it was."""
         return case.calls[: self.call or 1] if self.symptom or self.call else case.calls
@@ -140,6 +165,8 @@ class Result:
         data = {name: value for name, value in vars(self).items() if value is not None and value is not False}
         if self.worst is not None:
             data["worst"] = {name: _spelled(value) for name, value in vars(self.worst).items()}
+        if self.error is not None:
+            data["error"] = _spelled(self.error)
         return data
 
     @classmethod
@@ -152,6 +179,8 @@ class Result:
         result.status = Status(result.status)
         if result.symptom is not None:
             result.symptom = Symptom(result.symptom)
+        if result.error is not None:
+            result.error = float(result.error)
         if worst := data.get("worst"):
             numbers = (worst[name] for name in ("got", "expected", "bound"))
             result.worst = Worst(tuple(worst["index"]), *(float(n) if isinstance(n, str) else n for n in numbers))
@@ -165,6 +194,7 @@ _TYPES: dict[str, Any] = {
     **dict.fromkeys(("wrong", "elements", "call", "attempt"), int | None),
     **dict.fromkeys(("closeness", "device_seconds"), int | float | None),
     "formats": dict | None,
+    "also": list | None,
     "backward": bool,
 }
 

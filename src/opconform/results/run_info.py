@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 from opconform import __version__
+from opconform.results.gate import Support, Tally, regressions
 
 #: Of the whole results folder. Raise it, with a migration in `from_json`, when older readers would misread a file.
 FORMAT_VERSION = 1
@@ -44,6 +45,16 @@ class RunInfo:
     opconform: str = __version__
     #: The entries that no checked case was about.
     unreached_expectations: list[str] = field(default_factory=list)
+    #: What the expectations file says was checked, and its entries' counts beside this run's.
+    expected_support: dict[str, list[int]] = field(default_factory=dict)
+    tallies: list[Tally] = field(default_factory=list)
+    #: What those two show to have become worse. Any fails the run.
+    regressions: list[str] = field(default_factory=list)
+    #: Why a later run in this folder did not start. These results are then no verdict on the backend as it is now.
+    failed_start: str = ""
+
+    def find_regressions(self, support: Support) -> None:
+        self.regressions = regressions(Support.from_json(self.expected_support), support, self.tallies)
 
     def differences(self, other: RunInfo) -> list[str]:
         """What keeps the two runs from being parts of one. Which devices of a kind did the work is no matter."""
@@ -75,4 +86,9 @@ class RunInfo:
                 raise TypeError(f"`{name}` is not of type {type(default).__name__}")
         if info.shard is not None and [type(each) for each in info.shard] != [int, int]:
             raise TypeError("`shard` is not two numbers")
+        info.tallies = [Tally(**each) for each in data.get("tallies", ())]
+        try:
+            Support.from_json(info.expected_support)
+        except ValueError:
+            raise TypeError("`expected_support` does not hold counts") from None
         return info

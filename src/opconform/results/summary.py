@@ -6,8 +6,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from opconform.results.gate import Support
 from opconform.results.model import Result, Status
 from opconform.results.run_info import RunInfo
+from opconform.results.scope import limits_of
 
 #: How many results of each status are kept whole, to be shown.
 EXAMPLES = 30
@@ -36,12 +38,19 @@ class Summary:
         self.cells: dict[tuple[str, str], Counter[Status]] = defaultdict(Counter)
         self.coverage: dict[str, Coverage] = defaultdict(Coverage)
         self.examples: dict[Status, list[Result]] = defaultdict(list)
+        self.support = Support()
+        #: `rejects(...)` cases, and those of them that passed.
+        self._rejections = self._passed_rejections = 0
         for result in results:
             self.add(result)
 
     def add(self, result: Result) -> None:
         status, coverage = result.status, self.coverage[result.op]
         self.counts[status] += 1
+        self.support.add(result)
+        if result.case.startswith("rejects("):
+            self._rejections += 1
+            self._passed_rejections += status is Status.PASS
         self.cells[result.op, result.dtype][status] += 1
         if result.known is not None:
             self.known_by_status[status] += 1
@@ -54,7 +63,7 @@ class Summary:
             ] += 1
             return
         coverage.checked += 1
-        coverage.backward += result.backward
+        coverage.backward += result.tried_backward
         coverage.dtypes.add(result.dtype)
         # Count the formats that really ran, not those that the case asked for.
         coverage.layouts.update(result.formats.values() if result.formats else (result.layout,))
@@ -73,6 +82,11 @@ class Summary:
         return sum(count for status, count in self.counts.items() if status.checked)
 
     @property
+    def checked_anything(self) -> bool:
+        """A backend that refuses the bad calls, and declines all the others, has computed nothing."""
+        return self.checked > (self._passed_rejections if self.total > self._rejections else 0)
+
+    @property
     def failures(self) -> int:
         """Those that fail the run."""
         return sum(count for status, count in self.counts.items() if status.fails) - self.known
@@ -82,16 +96,21 @@ class Summary:
 
     def verdict(self, info: RunInfo) -> tuple[int, str]:
         """The exit status, and a sentence."""
+        if info.failed_start:
+            return 2, "No verdict: the latest run did not start. These results are an earlier run's."
         if invalid := self.counts[Status.INVALID]:
             return 2, f"Bad input: the CPU reference rejects {invalid:,} of the cases."
         if self.failures:
             return 1, f"The backend does not conform: {self.failures:,} of {self.checked:,} checked cases failed."
-        if not self.checked:
+        if info.regressions:
+            return 1, "The backend has regressed: it does worse than its expectations file records."
+        if not self.checked_anything:
             return 2, "Nothing was checked, so there is no verdict."
         if info.missing_shards:
             return 2, f"No verdict: the results lack shard {', '.join(map(str, info.missing_shards))}."
         if not info.complete or self.total < info.planned:
             return 2, f"No verdict: the run is incomplete, with {self.total:,} of {info.planned:,} results."
+        limits = limits_of(self.support, self.total - self.checked, self.total)
         if self.known:
-            return 0, f"No new failure in {self.checked:,} checked cases; {self.known:,} failed as expected."
-        return 0, f"The backend conforms on {self.checked:,} checked {'case' if self.checked == 1 else 'cases'}."
+            return 0, f"No new failure in {self.checked:,} checked cases; {self.known:,} failed as expected.{limits}"
+        return 0, f"The backend conforms on {self.checked:,} checked case{'s' * (self.checked != 1)}.{limits}"

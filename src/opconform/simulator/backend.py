@@ -37,7 +37,7 @@ class SimBackend(NpuBackend):
 
     def fetch(self, tensor: Tensor) -> Tensor:
         self.synchronize()
-        return tensor.detach() if tensor.is_cpu else to_host(tensor).clone()
+        return tensor.detach() if tensor.is_cpu else to_host(tensor)
 
     def describe(self) -> Description:
         real = super().describe()

@@ -13,6 +13,8 @@ SPECS: dict[str, Spec] = {
     spec.name: spec for module in (conv, pool, pad, norm, resize, grid, shuffle) for spec in module.SPECS
 }
 
+#: Users add their own operators to SPECS.
+BUILT_IN = frozenset(SPECS)
 FAMILY_SPELLINGS = {"convolution": "conv", "pooling": "pool", "padding": "pad", "normalization": "norm"}
 
 

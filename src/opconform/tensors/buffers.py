@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -13,6 +14,9 @@ from opconform.cases.model import TensorSpec
 from opconform.cases.vocabulary import DTYPES
 from opconform.tensors.threads import map_blocks
 from opconform.tensors.values import DRAW, TORCH_DTYPES, draw
+
+#: Gives an unfilled flat tensor of this length and dtype.
+Allocator = Callable[[int, torch.dtype], Tensor]
 
 
 def poison(dtype: str) -> float:
@@ -27,6 +31,11 @@ class HostTensor:
     buffer: Tensor
     values: Tensor  # a view of `buffer`
 
+    @classmethod
+    def over(cls, spec: TensorSpec, buffer: Tensor) -> HostTensor:
+        where = geometry(spec.shape, spec.layout, spec.strides)
+        return cls(spec, where, buffer, buffer.as_strided(spec.shape, where.strides, where.offset))
+
     def view_of(self, buffer: Tensor) -> Tensor:
         """The same view of a copy of the buffer."""
         return buffer.as_strided(self.spec.shape, self.geometry.strides, self.geometry.offset)
@@ -38,11 +47,12 @@ def drawn_shape(spec: TensorSpec) -> tuple[int, ...]:
     return tuple(size if step else min(size, 1) for size, step in zip(spec.shape, strides))
 
 
-def make_tensor(spec: TensorSpec, seed: int) -> HostTensor:
+def make_tensor(spec: TensorSpec, seed: int, allocate: Allocator | None = None) -> HostTensor:
     where, dtype = geometry(spec.shape, spec.layout, spec.strides), TORCH_DTYPES[spec.dtype]
-    if spec.numel > DRAW and where.end == spec.numel and spec.strides is None:
-        buffer = torch.empty(where.end + GUARD, dtype=dtype)  # no gaps, so spare a pass over it
-        buffer[where.end :] = poison(spec.dtype)
+    if spec.numel > DRAW:
+        buffer = allocate(where.end + GUARD, dtype) if allocate else torch.empty(where.end + GUARD, dtype=dtype)
+        gapless = where.end == spec.numel and spec.strides is None  # which spares a pass over it
+        buffer[where.end if gapless else 0 :] = poison(spec.dtype)
     else:
         buffer = torch.full((where.end + GUARD,), poison(spec.dtype), dtype=dtype)
     values = buffer.as_strided(spec.shape, where.strides, where.offset)
@@ -77,17 +87,6 @@ def _write(target: Tensor, start: int, flat: Tensor) -> None:
         else:
             _write(target[first], within, flat[:taken])
         start, flat = start + taken, flat[taken:]
-
-
-_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-
-def same_bits(first: Tensor, second: Tensor) -> bool:
-    """Equality under which NaN is itself."""
-    if first.dtype != second.dtype:
-        return False
-    word = _WORDS[first.element_size()]
-    return torch.equal(first.view(word), second.view(word))
 
 
 def checksum(buffer: Tensor) -> bytes:

@@ -10,11 +10,14 @@ from torch import Tensor
 
 from opconform.backends.base import Backend
 from opconform.cases.model import Call, Case
-from opconform.engine.check import CaseCheck
+from opconform.engine.check import check_case
 from opconform.engine.dirt import DIRT
+from opconform.engine.referee import Referee
+from opconform.engine.referees import referee_for
 from opconform.engine.settings import Settings
 from opconform.numerics.compare import Mismatch
 from opconform.results.findings import Picture
+from opconform.results.model import Result
 from opconform.tensors.buffers import poison
 from opconform.tensors.values import is_finite
 
@@ -22,13 +25,20 @@ PICTURE_ROWS, PICTURE_COLUMNS = 8, 8
 #: A pattern in fewer elements than this could be chance.
 EVIDENCE = 3
 
+Inspection = tuple[str | None, str | None, Picture]
 
-def inspect(backend: Backend, settings: Settings, case: Case) -> tuple[str | None, str | None, Picture] | None:
-    check = CaseCheck(case, backend, settings)
-    result, mismatch = check.run(), check.verdict.mismatch
+
+def inspect(backend: Backend, settings: Settings, case: Case) -> Inspection | None:
+    result = check_case(case, backend, settings, referee_for)
+    if result.worst is None:
+        return None
+    return referee_for(result.suspects(case)[-1].op).run(f"{__name__}:inspect_mismatch", case, result)
+
+
+def inspect_mismatch(referee: Referee, case: Case, result: Result) -> Inspection | None:
+    mismatch, call = referee.mismatch, result.suspects(case)[-1]
     if mismatch is None or result.worst is None:
         return None
-    call = case.calls[(result.call or 1) - 1]
     explained = (result.reason or "").partition("explained by ")[2].partition(" (")[0]
     return where(mismatch.wrong), explained or looks(mismatch, call), _picture(mismatch, result.worst.index, case)
 

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import math
+import re
 import runpy
 import sys
 import tempfile
 import textwrap
+from typing import NamedTuple
 
-from opconform.backends.base import Backend
+from opconform.backends.base import Backend, Script
 from opconform.backends.torch_device import load_extensions
 from opconform.cases.model import GRADIENT, Call, Case
-from opconform.engine.check import CaseCheck, host_tensors
+from opconform.engine.check import check_case
 from opconform.engine.dirt import DIRT, M_PERTURB
+from opconform.engine.referee import Referee, host_tensors
+from opconform.engine.referees import referee_for
 from opconform.engine.settings import Settings
 from opconform.numerics.compare import Mismatch
 from opconform.ops.base import INDICES, OUTPUT
-from opconform.ops.invoke import Kernel
 from opconform.reports.text import describe_failure
 from opconform.results.model import Result, Status, Symptom
 from opconform.tensors.values import tensor_seed
@@ -30,16 +33,45 @@ _IN_A_CHILD = f"""if "--child" not in sys.argv:  # the fault kills the process, 
     sys.exit(int(subprocess.run([sys.executable, __file__, "--child"]).returncode != {_SURVIVED}))"""
 
 
+class _Access(NamedTuple):
+    """How a script reaches the backend. It is text, since the script is written where the backend is not loaded."""
+
+    device: str
+    guards_contiguous: bool
+    #: For each call that ran.
+    scripts: list[Script]
+    invocations: list[str]
+
+
 def scripts(backend: Backend, settings: Settings, case: Case, result: Result) -> list[str]:
     """The shortest first. The next has poison after every tensor, and dirties fresh memory."""
-    mismatch = None
+    failed_again = False
     if result.worst is not None:
-        check = CaseCheck(case, backend, settings)
-        again = check.run()
-        if again.worst is not None and again.call == result.call:
-            result, mismatch = again, check.verdict.mismatch
-    by_luck = mismatch is not None and is_dirt(mismatch.got[mismatch.wrong])
-    return [_Script(backend, settings, case, result, mismatch, harsh).source() for harsh in (False, True)[by_luck:]]
+        again = check_case(case, backend, settings, referee_for)
+        if failed_again := again.worst is not None and again.call == result.call:
+            result = again
+    calls = result.calls_run(case)
+    invocations = [_invocation(backend, call) for call in calls]
+    access = _Access(str(backend.device), backend.guards_contiguous, list(map(backend.script, calls)), invocations)
+    return referee_for(calls[-1].op).run(f"{__name__}:write_scripts", access, settings, case, result, failed_again)
+
+
+def _invocation(backend: Backend, call: Call) -> str:
+    try:
+        kernel = backend.kernel(call)
+    except NotImplementedError:
+        kernel = None
+    function = backend.script(call).function or torch_source(call) or call.op
+    return invocation_source(function, call, {name: name for name in call.tensors}, kernel)
+
+
+def write_scripts(
+    referee: Referee, access: _Access, settings: Settings, case: Case, result: Result, just_failed: bool
+) -> list[str]:
+    mismatch = referee.mismatch if just_failed else None
+    needs_dirt = mismatch is not None and is_dirt(mismatch.got[mismatch.wrong])
+    variants = (True,) if needs_dirt else (False, True)
+    return [_Script(access, settings, case, result, mismatch, harsh).source() for harsh in variants]
 
 
 def try_script(_: None, settings: Settings, source: str) -> str:
@@ -60,19 +92,20 @@ def try_script(_: None, settings: Settings, source: str) -> str:
 
 class _Script:
     def __init__(
-        self, backend: Backend, settings: Settings, case: Case, result: Result, mismatch: Mismatch | None, harsh: bool
+        self, access: _Access, settings: Settings, case: Case, result: Result, mismatch: Mismatch | None, harsh: bool
     ) -> None:
-        self.backend, self.settings, self.case = backend, settings, case
+        self.access, self.settings, self.case = access, settings, case
         self.result, self.harsh = result, harsh
         self.calls = result.calls_run(case)
-        self.call = self.calls[-1]
-        self.hosts = host_tensors(self.call, settings.seed, len(self.calls) - 1)
-        guarded = backend.guards_contiguous and (harsh or result.symptom is Symptom.MUTATION)
-        self.inputs = Inputs(backend.device, backend.script(self.call).format_cast, guarded=guarded)
-        self.check = Check(backend, self.call, self.hosts, self.inputs, result, mismatch)
+        self.hosts = [host_tensors(call, settings.seed, position) for position, call in enumerate(self.calls)]
+        guarded = access.guards_contiguous and (harsh or result.symptom is Symptom.MUTATION)
+        self.inputs = Inputs(access.device, access.scripts[-1].format_cast, guarded=guarded)
+        self.check = Check(access.guards_contiguous, self.calls[-1], self.hosts[-1], self.inputs, result, mismatch)
         self.imports = {"sys"}
 
     def source(self) -> str:
+        # These come before the backend is loaded, since loading it may change torch.
+        independent = [*map(self._values, range(len(self.calls))), "\n".join(self.check.preparation())]
         body = [block for position in range(len(self.calls)) for block in self._call(position)]
         start = []
         if self.result.status is Status.CRASH:
@@ -89,60 +122,70 @@ class _Script:
                 0,
                 f"ctypes.CDLL(None).mallopt({M_PERTURB}, {DIRT[0] ^ 0xFF:#x})  # glibc: dirty fresh memory",
             )
-        setups = dict.fromkeys(self.backend.script(call).setup.replace("\nimport sys\n", "\n") for call in self.calls)
+        setups = dict.fromkeys(script.setup.replace("\nimport sys\n", "\n") for script in self.access.scripts)
         notes = [self.case.id, *describe_failure(self.result).split("\n")[:6], "Exits with 1 while the fault is there."]
         header = "\n".join(f"#{' ' * bool(line)}{line}" for line in "\n".join(notes).splitlines())
         imports = "\n".join(f"import {name}" for name in sorted(self.imports))
         torch_imports = "import torch\nimport torch.nn.functional as F"
         # The first two lines of a file can declare its encoding, so no text of a kernel's goes there.
-        blocks = ["# A fault, cut down to one small case:\n#\n" + header, imports, *start, torch_imports, *setups]
-        return "\n\n".join(block.strip() for block in (*blocks, *self.inputs.helpers.values(), *body) if block) + "\n"
+        blocks = ["# A fault, cut down to one small case:\n#\n" + header, imports, *start, torch_imports]
+        blocks += [*self.inputs.helpers.values(), *independent, *setups, *body]
+        return "\n\n".join(block.strip() for block in blocks if block) + "\n"
 
-    def _kernel(self, call: Call) -> Kernel | None:
-        try:
-            return self.backend.kernel(call)
-        except NotImplementedError:
-            return None
+    def _values(self, position: int) -> str:
+        lines = []
+        for name, host in self.hosts[position].items():
+            seed = tensor_seed(self.settings.seed, position, name, host.spec)
+            lines.append(f"{self._values_name(name, position)} = {self.inputs.values(host, seed)}")
+        return "\n".join(lines)
+
+    def _values_name(self, name: str, position: int) -> str:
+        return f"{name}_values" if position == len(self.calls) - 1 else f"{name}_values_{position + 1}"
+
+    def _placement(self, position: int) -> str:
+        call, lines = self.calls[position], []
+        earlier = self.calls[position - 1].all_tensors if position else {}
+        for name, host in self.hosts[position].items():
+            values = self._values_name(name, position)
+            placed = self.inputs.placed(host, values)
+            if earlier.get(name) == host.spec and 0 not in host.geometry.strides:
+                placed = f"{name}.requires_grad_(False).copy_({values})"  # new data in the same tensor
+            lines.append(f"{name} = {placed}{'.requires_grad_()' * (name in call.differentiated)}")
+        return "\n".join(lines)
 
     def _call(self, position: int) -> list[str]:
-        call, last = self.calls[position], position == len(self.calls) - 1
-        hosts = self.hosts if last else host_tensors(call, self.settings.seed, position)
-        earlier = self.calls[position - 1].all_tensors if position else {}
-        lines = []
-        for name, host in hosts.items():
-            seed = tensor_seed(self.settings.seed, position, name, host.spec)
-            lines.append(f"{name}_values = {self.inputs.values(host, seed)}")
-            placed = self.inputs.placed(host, f"{name}_values")
-            if earlier.get(name) == host.spec and 0 not in host.geometry.strides:
-                placed = f"{name}.detach().copy_({name}_values)"  # new data in the same buffer
-            lines.append(f"{name} = {placed}{'.requires_grad_()' * (name in call.differentiated)}")
-        function = self.backend.script(call).function or torch_source(call) or call.op
-        names = "output, indices" if call.args.get("return_indices") else "output"
-        invocation = invocation_source(function, call, {name: name for name in call.tensors}, self._kernel(call))
-        run = [f"{names} = {invocation}"]
-        if call.grad and not (
-            last and self.result.tensor in (OUTPUT, INDICES) and self.result.symptom is not Symptom.OVERWRITTEN
-        ):
-            run.append(_backward(call.differentiated))
+        call, last, invocation = (
+            self.calls[position],
+            position == len(self.calls) - 1,
+            self.access.invocations[position],
+        )
         if call.rejects:
-            return ["\n".join(lines), self._rejection(invocation, last)]
-        if not last:
-            kept = self.check.result_name() if self.result.symptom is Symptom.OVERWRITTEN and position == 0 else None
-            return ["\n".join(lines + run + [f"first, first_copy = {kept}, {kept}.clone()"] * bool(kept))]
-        before, check = self.check.statements(invocation)
-        if self.result.symptom is Symptom.TYPE:
-            run = []
+            return [self._placement(position), self._rejection(invocation, last)]
+        symptom = self.result.symptom
+        names = "output, indices" if call.args.get("return_indices") else "output"
+        run = [f"{'got' if last and symptom is Symptom.TYPE else names} = {invocation}"]
+        if not call.grad:
+            run = ["with torch.no_grad():", f"    {run[0]}"]
+        elif not last or symptom is Symptom.OVERWRITTEN or self._needs_backward():
+            run.append(_backward(call.differentiated))
+        before, check = self.check.statements(call, last)
         steps = "\n".join([*run, *check])
-        runs = max(call.repeat, self.settings.repeat if self.result.attempt or not self.result.symptom else 1)
-        return [
-            "\n".join(lines),
-            "\n".join(before),
-            f"for _ in range({runs}):\n{textwrap.indent(steps, '    ')}" if runs > 1 else steps,
-        ]
+        runs = max(call.repeat, self.settings.repeat if self.result.attempt or not symptom else 1) if last else 1
+        loop = f"for _ in range({runs}):\n{textwrap.indent(steps, '    ')}" if runs > 1 else steps
+        return [self._placement(position), "\n".join(before), loop]
+
+    def _needs_backward(self) -> bool:
+        return self.result.tensor not in (OUTPUT, INDICES) and self.result.symptom is not Symptom.ALIASED
 
     def _rejection(self, invocation: str, last: bool) -> str:
-        blame = "\nelse:\n    sys.exit('the call should have raised')" if last and self.result.symptom else ""
-        return f"try:\n    {invocation}\nexcept Exception:\n    pass{blame}"
+        if not last or self.result.status is not Status.ERROR:
+            bug = ""
+        else:  # it raised, but not to refuse the call
+            kind = re.sub(r"^call \d+ of \d+: ", "", self.result.reason or "").split()[0].rstrip(":")
+            bug = f"\n    if type(error).__name__ == {kind!r}:\n        raise"
+        handler = f"except Exception as error:{bug}" if bug else "except Exception:\n    pass"
+        blame = "\nelse:\n    sys.exit('the call should have raised')" if last and (bug or self.result.symptom) else ""
+        return f"try:\n    {invocation}\n{handler}{blame}"
 
 
 def _backward(wrt: tuple[str, ...]) -> str:

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from opconform.backends.base import Backend
 from opconform.cases.model import GRADIENT, Call
-from opconform.engine.check import operands_of
+from opconform.engine.referee import operands_of
 from opconform.numerics.compare import Mismatch, same_values
+from opconform.numerics.lazy import lazy
 from opconform.ops.base import INDICES, OUTPUT
 from opconform.ops.invoke import invoke, torch_function
 from opconform.ops.registry import OPS
@@ -25,7 +25,7 @@ from opconform.triage.script_inputs import SPELLED_OUT, Inputs, source_of, tenso
 class Check:
     """Of the call that failed, whose tensors are `hosts`."""
 
-    backend: Backend
+    guards_contiguous: bool
     call: Call
     hosts: dict[str, HostTensor]
     inputs: Inputs
@@ -36,32 +36,46 @@ class Check:
         name = self.result.tensor or OUTPUT
         return name if name in (OUTPUT, INDICES) else f"grad_{name}"
 
-    def statements(self, invocation: str) -> tuple[list[str], list[str]]:
-        """The statements before the call, and those after it."""
+    def preparation(self) -> list[str]:
+        """The statements that need no backend."""
+        if self.result.symptom is Symptom.OVERWRITTEN:
+            return ["kept = []"]
+        return self._comparison[0] if self.result.worst else []
+
+    def statements(self, call: Call, last: bool) -> tuple[list[str], list[str]]:
+        """The statements before one call of the case, and those after each run of it."""
         symptom, name, got = self.result.symptom, self.result.tensor or OUTPUT, self.result_name()
 
         def unless(condition: str, message: str) -> list[str]:
             return [f"if not ({condition}):", f"    sys.exit({message})"]
 
+        if symptom is Symptom.OVERWRITTEN:
+            if name not in (OUTPUT, *call.differentiated) and not (name == INDICES and call.args.get("return_indices")):
+                return [], []
+            changed = "not torch.equal(old.cpu().nan_to_num(), copy.cpu().nan_to_num())"
+            check = [
+                "for old, copy in kept:",
+                f"    if old.data_ptr() == {got}.data_ptr() or {changed}:",
+                "        sys.exit('it overwrote an earlier result')",
+            ]
+            return [], [*(check if last else ()), f"kept.append(({got}, {got}.detach().clone()))"]
+        if not last:
+            return [], []
         if symptom is None:
-            return [], ["output.cpu()  # waits for the device"] * (self.backend.device.type != "cpu")
+            return [], ["output.cpu()  # waits for the device"] * (self.inputs.device != "cpu")
         if symptom is Symptom.TYPE:
             if self.call.args.get("return_indices"):
-                return [], [
-                    f"got = {invocation}",
-                    *unless("isinstance(got, (tuple, list)) and len(got) == 2", "'expected a pair'"),
-                ]
+                return [], unless("isinstance(got, (tuple, list)) and len(got) == 2", "'expected a pair'")
             dense = "isinstance(got, torch.Tensor) and got.layout == torch.strided and not got.is_meta"
-            return [], [f"got = {invocation}", *unless(dense, "'expected a dense tensor'")]
-        if symptom is Symptom.OVERWRITTEN:
-            return [], unless(
-                "torch.equal(first.cpu().nan_to_num(), first_copy.cpu().nan_to_num())", "'the first result changed'"
-            )
+            return [], unless(dense, "'expected a dense tensor'")
+        if symptom is Symptom.ALIASED:
+            inside = "0 <= output.data_ptr() - storage.data_ptr() < storage.nbytes()"
+            return [f"storage = {name}.untyped_storage()"], [f"if {inside}:", "    sys.exit('the output is a view')"]
         if symptom is Symptom.MUTATION:
             host = self.hosts[name]
             whole = (
                 f"{name}.detach().as_strided(({len(host.buffer)},), (1,), 0)"
-                if self.backend.guards_contiguous
+                if self.guards_contiguous
                 else f"{name}.detach()"
             )
             bits = "buffer.cpu().contiguous().view(torch.uint8)"
@@ -79,18 +93,26 @@ class Check:
             )
             message = f'f"got {{{got}.dtype}} {{list({got}.shape)}}, expected {dtype} {list(shape)}"'
             return [], unless(f"{got}.dtype == {dtype} and {got}.shape == {source_of(shape)}", message)
-        before, condition, expected = self._comparison(name)
+        _, condition, expected = self._comparison
         shown = "" if expected == "{expected}" else str(list(self.result.worst.index) if self.result.worst else "")
         message = f'f"{result_label(name)}{shown}: got {{got{shown}}}, expected {expected}"'
-        return before, [f"got = {got}.detach().cpu()", *unless(condition, message.replace("got[]", "got"))]
+        check = [f"got = {got}.detach().cpu()", *unless(condition, message.replace("got[]", "got"))]
+        if self._misses_a_subnormal():
+            check.insert(0, "torch.set_flush_denormal(False)  # or the comparison itself would take it for zero")
+        return [], check
+
+    def _misses_a_subnormal(self) -> bool:
+        worst, dtype = self.result.worst, next(iter(self.hosts.values())).values.dtype
+        return worst is not None and dtype.is_floating_point and 0 < abs(worst.expected) < torch.finfo(dtype).tiny
 
     def _reference(self) -> dict[str, Tensor]:
         expectations = OPS[self.call.op].expect(operands_of(self.call, self.hosts))
         return {name: each.exact for name, each in expectations.items()}
 
-    def _comparison(self, name: str) -> tuple[list[str], str, str]:
+    @lazy
+    def _comparison(self) -> tuple[list[str], str, str]:
         """The whole result against one tolerance where that shows the fault, and else its worst element alone."""
-        mismatch, worst = self.mismatch, self.result.worst
+        mismatch, worst, name = self.mismatch, self.result.worst, self.result.tensor or OUTPUT
         assert worst is not None
         exact = None if mismatch is None else self._reference()[name]
         before = None if exact is None else self._expected(name, exact)
@@ -131,7 +153,9 @@ class Check:
     def _expected(self, name: str, exact: Tensor) -> list[str] | None:
         """Statements that set `expected`: by torch in float64 where plain torch gives the reference's answer."""
         call, function = self.call, torch_source(self.call)
-        if function is not None and self._plain_torch_gives(name, exact):
+        # Autograd counts the devices at its first pass, and would not know one that is registered later.
+        may_run = name in (OUTPUT, INDICES) or self.inputs.device.startswith(("cpu", "cuda"))
+        if function is not None and may_run and self._plain_torch_gives(name, exact):
             dense = {
                 each: self.inputs.dense(spec, f"{each}_values", widen=spec.is_float)
                 for each, spec in call.all_tensors.items()

@@ -62,9 +62,10 @@ def tensor_source(values: torch.Tensor) -> str:
 class Inputs:
     """Collects the helper functions that its expressions need in `helpers`."""
 
-    def __init__(self, device: torch.device, format_cast: str | None, *, guarded: bool) -> None:
+    def __init__(self, device: str, format_cast: str | None, *, guarded: bool) -> None:
         self.helpers: dict[str, str] = {}
-        self._to = "" if device.type == "cpu" else f".to({str(device)!r})"
+        self.device = device
+        self._to = "" if device == "cpu" else f".to({device!r})"
         self._format_cast = format_cast
         #: Whether even contiguous tensors are followed by poison.
         self._guarded = guarded

@@ -25,6 +25,7 @@ from opconform.compat.strict.comparisons import ARRAYS, Comparisons, holds_value
 from opconform.compat.strict.inputs import Inputs
 from opconform.compat.strict.provenance import Provenance, origins_of
 from opconform.compat.values import in_backward, in_families, is_on_npu, tensors_in
+from opconform.engine.referee import Referee
 from opconform.engine.settings import Settings
 from opconform.errors import CaseError
 from opconform.numerics.allowances import TF32, Allowances
@@ -61,8 +62,8 @@ class _Record:
 
 
 class Audit(Listener):
-    def __init__(self, settings: Settings, *, on_hardware: bool) -> None:
-        self._settings, self._on_hardware = settings, on_hardware
+    def __init__(self, settings: Settings, *, on_hardware: bool, referee: Referee | None = None) -> None:
+        self._settings, self._on_hardware, self._referee = settings, on_hardware, referee or Referee()
         self._provenance = Provenance(lambda left, right: self._record.comparisons.add_if_agreeing(left, right))
         self._record = _Record(Comparisons(self._provenance))
         self._judging = threading.RLock()
@@ -92,7 +93,7 @@ class Audit(Listener):
         if self._on_hardware and torch.is_autocast_enabled("npu"):  # it computes in another dtype than it is given
             return None
         try:
-            return JudgedCall(op, args, self._current_settings(), places.here())
+            return JudgedCall(op, args, self._current_settings(), self._referee, places.here())
         except CaseError:
             return None
 

@@ -5,19 +5,22 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from opconform.backends import clock
-from opconform.cases.model import Arguments, Grad
+from opconform.cases.model import GRADIENT, Arguments, Call, Grad
 from opconform.compat.model import Finding, Place
 from opconform.compat.values import tensors_in
 from opconform.engine.child import HARNESS_SECONDS
 from opconform.engine.judge import Judge
+from opconform.engine.referee import Referee
 from opconform.engine.settings import Settings
-from opconform.engine.verdict import Stop
+from opconform.engine.threads import use_threads
+from opconform.engine.verdict import Stop, Verdict
 from opconform.intercept import describe_call
 from opconform.ops.base import INDICES, OUTPUT, Operands
 from opconform.ops.registry import OPS
@@ -26,6 +29,8 @@ from opconform.simulator.internals import unobserved
 from opconform.specs import replace_call
 from opconform.specs.cost import call_cost
 
+#: Sets a gradient apart from the input whose name it has.
+_RESULT = "result "
 #: Takes the incoming gradient and the resulting ones, on the CPU.
 OnBackward = Callable[[Tensor, dict[str, Tensor]], None]
 
@@ -33,8 +38,8 @@ OnBackward = Callable[[Tensor, dict[str, Tensor]], None]
 class JudgedCall:
     """Raises `CaseError` for a call that no case line can hold."""
 
-    def __init__(self, op: str, args: Arguments, settings: Settings, place: Place) -> None:
-        self.call, self.place, self._settings = describe_call(op, args), place, settings
+    def __init__(self, op: str, args: Arguments, settings: Settings, referee: Referee, place: Place) -> None:
+        self.call, self.place, self._settings, self._referee = describe_call(op, args), place, settings, referee
         #: Copies from before the call, since the test may change its tensors later.
         self.inputs = {name: _fetch(args[name]) for name in self.call.tensors}
 
@@ -47,17 +52,27 @@ class JudgedCall:
     def _judge(self, results: dict[str, Tensor], incoming: Tensor | None) -> Finding | None:
         wrt = () if incoming is None else tuple(results)
         call = replace_call(self.call, grad=Grad(wrt=wrt)) if wrt else self.call
-        operands = Operands({**call.args, **self.inputs}, incoming, wrt)
-        in_blocks = call_cost(call).large and call.output_shape is not None
+        tensors = {**self.inputs, **{_RESULT + name: each for name, each in results.items()}}
+        tensors |= {} if incoming is None else {GRADIENT: incoming}
         try:
             with _off_the_tests_clock():
-                verdict = Judge(OPS[call.op], operands, self._settings, in_blocks=in_blocks).verdict(results)
+                verdict = self._referee.run(f"{__name__}:judge_call", call, self._settings, tensors=tensors)
         except Stop:  # the CPU rejects the call, so there is no reference
             return None
         if not verdict.status.fails:
             return None
         worst = f"; worst {describe_worst(verdict.worst)}" if verdict.worst else ""
         return Finding(self.place, str(verdict.status), f"{call}: {verdict.reason}{worst}")
+
+
+def judge_call(_: Referee, call: Call, settings: Settings, /, **tensors: Tensor) -> Verdict:
+    """Runs where the referee lives."""
+    results = {name.removeprefix(_RESULT): each for name, each in tensors.items() if name.startswith(_RESULT)}
+    arguments = {**call.args, **{name: tensors[name] for name in call.tensors}}
+    operands, large = Operands(arguments, tensors.get(GRADIENT), call.differentiated), call_cost(call).large
+    use_threads(large)
+    judge = Judge(OPS[call.op], operands, settings, in_blocks=large and call.output_shape is not None)
+    return replace(judge.verdict(results), mismatch=None)
 
 
 @contextmanager
@@ -111,4 +126,4 @@ class _Tap(torch.autograd.Function):
 
 
 def _fetch(tensor: Tensor) -> Tensor:
-    return tensor.detach().cpu()
+    return tensor.detach().cpu().resolve_neg()

@@ -1,0 +1,33 @@
+"""An exception's text without what varies from case to case, so that two failures can be told to be the same."""
+
+from __future__ import annotations
+
+import re
+
+_OUR_WORDS = re.compile(r"^call \d+ of \d+: |, on run \d+ of the same call.*$", re.DOTALL)
+#: A status code is kept, since it may be all that tells one error from another.
+_NUMBER = re.compile(
+    r"(?P<code>(?:code|status|errno|error)(?: is)?[ :=]*-?\d+)"
+    r"|\b0x[0-9a-f]+\b|(?<!\w)-?\d+(?:[.x]\d+)*(?:e[-+]?\d+)?\b",
+    re.IGNORECASE,
+)
+_NUMBERS = re.compile(r"#(?:, ?#)*,?(?=[\])])")
+
+
+def gist(reason: str) -> str:
+    """On one line, with `#` for each number or list of numbers. It holds no `*`, which patterns use."""
+    text = " ".join(_OUR_WORDS.sub("", reason).replace("*", "#").split())
+    return _NUMBERS.sub("#", _NUMBER.sub(lambda match: match["code"] or "#", text))
+
+
+def is_like(pattern: str, reason: str) -> bool:
+    """`pattern` is an error's whole text, in which `*` stands for anything."""
+    text, (first, *rest) = gist(reason), map(gist, pattern.split("*"))
+    if not rest or not text.startswith(first):
+        return text == first
+    position = len(first)
+    for piece in rest[:-1]:
+        if (position := text.find(piece, position)) < 0:
+            return False
+        position += len(piece)
+    return text[position:].endswith(rest[-1])
