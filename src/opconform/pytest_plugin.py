@@ -51,7 +51,6 @@ class _WholeSession:
 
     def __init__(self) -> None:
         self._results: list[dict[str, Any]] = []
-        self._failures: list[str] = []
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, None]:
@@ -63,17 +62,17 @@ class _WholeSession:
         if result := getattr(report, "opconform_result", None):
             self._results.append(json.loads(result))
 
+    @pytest.hookimpl(tryfirst=True)  # before the JUnit file is written
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        if self._results and not hasattr(session.config, "workerinput"):
-            from opconform.pytest_cases import session_failures
+        if not self._results or hasattr(session.config, "workerinput"):
+            return
+        from opconform.pytest_cases import session_failures
 
-            self._failures = session_failures(session.config, self._results)
-            if self._failures and session.exitstatus == pytest.ExitCode.OK:
-                session.exitstatus = pytest.ExitCode.TESTS_FAILED
-
-    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        for failure in self._failures:
-            terminalreporter.write_line(f"FAILED opconform: {failure}", red=True)
+        if failures := session_failures(session.config, self._results):
+            name = "opconform::all cases"
+            report = pytest.TestReport(name, ("opconform", None, name), {}, "failed", "\n".join(failures), "call")
+            session.config.hook.pytest_runtest_logreport(report=report)
+            session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
 
 
 def _install_simulator() -> None:

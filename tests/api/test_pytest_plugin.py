@@ -55,7 +55,7 @@ def test_a_known_failure_is_xfailed_and_a_new_one_still_fails(run, tmp_path):
     (tmp_path / "opconform.toml").write_text('expect = "known.toml"')
     output = run("--opconform-backend", "kernels.py", "-rx")
     assert "2 failed, 2 passed, 1 skipped, 1 xfailed" in output and "bug 12" in output
-    assert "cannot read absent.toml" in run("--opconform-expect", "absent.toml")
+    assert "absent.toml: No such file" in run("--opconform-expect", "absent.toml")
 
 
 def test_a_parse_error_is_a_collection_error_with_its_line(run, tmp_path):

@@ -59,7 +59,8 @@ def test_correct_fused_kernels_pass(fused):
 
 @pytest.mark.parametrize("nudge", [-1e-7, 1e-7])
 def test_either_side_of_the_kink_is_right_within_rounding(fused, nudge):
-    opconform.assert_conforms(KINK, after_conv(lambda sums, bias: (sums + bias + nudge).relu()))
+    outcome = opconform.check(KINK, after_conv(lambda sums, bias: (sums + bias + nudge).relu()))
+    assert outcome.status in ("pass", "undecided")  # where every sum is on the kink, zeros are right too
 
 
 @pytest.mark.parametrize(

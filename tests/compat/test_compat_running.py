@@ -229,8 +229,8 @@ def test_an_installed_torch_npu_is_used_if_it_works(tmp_path, monkeypatch, packa
     write(tmp_path / "site" / "torch_npu.py", package, "")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"), prepend=os.pathsep)
     run = opconform_test(tmp_path, write(tmp_path / "a.txt", UNITTEST_STYLE), "-k", "test_module", "--strict")
-    assert run.code == 0 and words in run.output, run.output
-    assert ("simulated" in run.output) == ("ImportError" in package)
+    assert run.code == (2 if "ImportError" in package else 0) and words in run.output, run.output
+    assert "was simulated" not in run.output
 
 
 def test_neither_torch_nor_the_stand_in_leaks():

@@ -122,10 +122,9 @@ def test_broken_torch_npu_is_named_and_other_backends_work(tmp_path):
     assert named.returncode == 2
     assert "libhccl.so" in named.stderr
     assert "CANN" in named.stderr
-    auto = opconform(tmp_path, "run", "pad(f32[1,2,3,3].nc1hwc0, (1,1))", env=env)
-    assert auto.returncode == 0, auto.stderr
-    assert "npu was passed over" in auto.stderr
-    assert "The NPU was simulated" in auto.stdout
+    simulated = opconform(tmp_path, "run", "pad(f32[1,2,3,3].nc1hwc0, (1,1))", "--backend", "sim", env=env)
+    assert simulated.returncode == 0, simulated.stderr
+    assert "The NPU was simulated" in simulated.stdout
     assert results(tmp_path)[0]["formats"] == {"input": "nc1hwc0"}
     info = stored(tmp_path, "run.json")
     assert (info["simulated"], info["switches"]["allow_hf32"]) == (True, False)

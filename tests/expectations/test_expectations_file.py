@@ -68,7 +68,7 @@ def test_an_entry_is_reached_by_a_checked_case_that_it_is_about():
         ("min =", "least =", "unknown condition 'least'"),
         ('"crash"', '"pass"', ":13: unknown status 'pass'"),
         ('reason = "one case"', "", "needs a reason"),
-        ("version = 1", "version = 2", "format version 2"),
+        ("version = 1", "version = 3", "format version 3"),
         ("[[expect]]", "[[expect]", "not valid TOML"),
     ],
 )

@@ -157,10 +157,10 @@ def test_nearest_may_take_either_pixel_only_where_the_coordinate_is_in_doubt():
     assert status("interpolate(f32[1,2,8], 4)", by(lambda i, n, out: (i * n // out - 1).clamp(min=0))) == "wrong"
 
 
-def test_nan_may_spread_in_its_plane_but_not_vanish_or_leave_it():
+def test_nan_may_neither_vanish_nor_leave_its_window():
     line = "avg_pool1d(f32[1,2,4].values(nan,1,2,3,4,5,6,7), 2)"
-    assert status(line, lambda x, k: F.avg_pool1d(x, k) + 0 * x.sum(-1, keepdim=True)) == "pass"
-    assert status(line, lambda x, k: F.avg_pool1d(x, k) + 0 * x.sum()) == "wrong"
+    assert status(line, lambda x, k: F.avg_pool1d(x, k) + 0 * x.sum(-1, keepdim=True)) == "wrong"
+    assert status(line, F.avg_pool1d) == "pass"
     assert status(line, lambda x, k: F.avg_pool1d(x.nan_to_num(), k)) == "wrong"
 
 
@@ -308,3 +308,11 @@ def test_a_large_case_that_only_torchs_channels_last_kernel_refuses_is_the_kerne
 
     assert status("max_pool2d(u8[4,4,512,512].channels_last, 2)", refuses) == "error"
     assert status("max_pool2d(u8[4,4,512,512].channels_last, 2, padding=2)", refuses) == "invalid"
+
+
+def test_wrong_indices_of_a_half_pool_are_wrong():
+    def kernel(x, size, return_indices):
+        values, indices = F.max_pool1d(x, size, return_indices=True)
+        return values, indices.flip(-1)
+
+    assert status("max_pool1d(f16[1,2,8], 2, return_indices=True)", kernel) == "wrong"

@@ -150,7 +150,9 @@ class NpuBackend(Backend):
 
 def _import_torch_npu() -> Any:
     try:
-        return import_module("torch_npu")
+        module = import_module("torch_npu")
+        _ = module.npu  # a half-removed package imports, and lacks it
+        return module
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and error.name == "torch_npu":
             raise BackendUnavailable("torch_npu is not installed") from None

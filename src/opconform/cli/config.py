@@ -70,22 +70,28 @@ _KEYS: dict[str, tuple[tuple[type, ...], bool]] = {
 
 def configure(**given: Any) -> Config:
     chosen = {name: value for name, value in given.items() if value is not None and value != []}
-    return replace(Config(), **{**_project_defaults(), **chosen})
+    return replace(Config(), **{**_checked(*_project_table()), **chosen})
 
 
-def _project_defaults() -> dict[str, Any]:
+def default_out() -> Path:
+    """Whatever else is wrong with the project's defaults."""
+    table, path = _project_table()
+    return path.parent / table["out"] if isinstance(table, dict) and type(table.get("out")) is str else DEFAULT_FOLDER
+
+
+def _project_table() -> tuple[Any, Path]:
     """From the nearest `opconform.toml`, or `pyproject.toml` with a [tool.opconform], at or above this folder."""
     for folder in (Path.cwd(), *Path.cwd().parents):
         own, shared = (Path(os.path.relpath(folder / name)) for name in ("opconform.toml", "pyproject.toml"))
         if own.is_file():
             table = read_toml(own)
-            return _checked(_tool_table(table) if set(table) == {"tool"} else table, own)
+            return _tool_table(table) if set(table) == {"tool"} else table, own
         mentions_us = shared.is_file() and b"opconform" in shared.read_bytes().replace(b"\0", b"")
         if mentions_us and (table := _tool_table(read_toml(shared))) is not None:
-            return _checked(table, shared)
+            return table, shared
         if (folder / ".git").exists():
             break
-    return {}
+    return {}, Path()
 
 
 def _tool_table(document: dict[str, Any]) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -30,7 +31,7 @@ def expect(
     from opconform.cli.config import configure
     from opconform.cli.messages import warn
     from opconform.expectations.update import update_file
-    from opconform.reports.facts import gaps
+    from opconform.reports.facts import caveats
     from opconform.reports.text import plural, printable
     from opconform.results.folder import ResultsFolder
 
@@ -40,7 +41,7 @@ def expect(
     info, results = stored.info(), list(stored.results())
     if not any(result.status.checked for result in results):
         raise UsageError(f"{config.out} checked nothing, so there is nothing to record")
-    for note in gaps(info, len(results)):
+    for note in caveats(replace(info, simulated=False, regressions=[]), len(results)):
         warn(f"{config.out}: {note}")
     update = update_file(path, results, stored.findings(), info.seed, exact=exact, measure=measure)
     lines = [f"Accepted: {each}" for each in update.accepted]
@@ -50,6 +51,8 @@ def expect(
         lines.append(
             f"Added {plural(update.added, 'pattern')} to {path}. Edit the reasons, then run with --expect {path}"
         )
+    elif update.accepted:
+        lines.append(f"Changed the counts in {path}.")
     else:
         recorded = f" {path} now records what was checked." * update.changed
         lines.append(f"Nothing to add: {config.out} has no failure that {path} lacks.{recorded}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 
@@ -48,7 +49,8 @@ def report(
             raise UsageError(f"{target.path} is one of the folders to merge; give --out another folder")
         if out is None and target.has_run():
             raise UsageError(f"{target.path} already holds a run; say with --out where the merged results go")
-        with replacing_a_run(target.path):
+        # A merge that fails is a run that failed to start. A copy that fails is only bad input.
+        with replacing_a_run(target.path) if len(sources) > 1 else nullcontext():
             parts = read_parts()
             with target.locked():
                 info, summary = merge(parts, target, warn)

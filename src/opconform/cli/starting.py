@@ -19,13 +19,13 @@ _NO_WORD = "it was stopped, or is still starting"
 @contextmanager
 def replacing_a_run(out: Path | None) -> Iterator[None]:
     """Surrounds a command that writes a run into `out`. That lifts the mark which this puts on an earlier one."""
-    from opconform.cli.config import configure
+    from opconform.cli.config import default_out
     from opconform.reports.write import write_reports
     from opconform.results.folder import DEFAULT_FOLDER, ResultsFolder
     from opconform.results.summary import Summary
 
     with suppress(UsageError):
-        out = out or configure().out
+        out = out or default_out()
     folder, withdrawn = ResultsFolder(out or DEFAULT_FOLDER), False
     with suppress(UsageError, OSError):  # the command itself will say what is wrong with the folder
         if folder.has_run():

@@ -237,7 +237,7 @@ class _Piece:
     def _explain(self, name: str, mismatch: Mismatch) -> str | None:
         """The undeclared lower precision under which the result would pass, if it bears that precision's marks."""
         got, kinds = mismatch.got, []
-        if self.dtype in HALVES:
+        if got.dtype in HALVES:
             kinds.append(HALF_ACCUMULATE)
         elif self.dtype == got.dtype == torch.float32:
             if got.any() and torch.equal(got.nan_to_num(0, 0, 0), got.half().float().nan_to_num(0, 0, 0)):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import sys
 from contextlib import suppress
+from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
 
@@ -44,9 +45,15 @@ def _functions() -> dict[str, Any]:
 
 
 def _origin(function: Any) -> str:
+    while hasattr(function, "__wrapped__") and _is_torchs_own(function):  # importing its compiler wraps some
+        function = function.__wrapped__
     if code := getattr(function, "__code__", None):
         return f"{code.co_filename}:{code.co_firstlineno}"
     return f"{type(function).__name__} {getattr(function, '__qualname__', '')}"
+
+
+def _is_torchs_own(function: Any) -> bool:
+    return hasattr(function, "__code__") and Path(function.__code__.co_filename).is_relative_to(torch.__path__[0])
 
 
 def fingerprint(_: Referee | None = None) -> Fingerprint:
@@ -82,7 +89,7 @@ class Changes:
             return None
         return (
             f"the reference is not independent of the backend: {reached[0]} was changed in its process. "
-            "Register the operator in a file that does not load the backend, and give that file as --operators"
+            "Register the operator in a file that does not load the backend, and give that file as --operators or operators="
         )
 
     def _reached(self, call: Call, position: int, settings: Settings) -> list[str]:

@@ -16,7 +16,7 @@ from opconform.expectations import severity
 from opconform.expectations.conditions import Condition, spelled
 from opconform.expectations.patterns import is_feature, matched_features
 from opconform.expectations.regions import Evidence, Finder, Region
-from opconform.expectations.table import Column, rows_of, sets_by_key
+from opconform.expectations.table import Column, rows_of, sets_by_key, union
 from opconform.language import parse_case
 from opconform.results.error_text import gist
 from opconform.results.findings import Finding
@@ -50,6 +50,7 @@ def propose(failures: Sequence[Result], passes: Iterable[Result], findings: Sequ
     rows = list(_with_calls(sorted((*failures, *related), key=lambda each: each.case)))
     results, features = [result for result, _ in rows], [matched_features(call) for _, call in rows]
     names = sorted(filter(is_feature, {name for each in features for name in each}))
+    names.sort(key=lambda name: name.startswith("output "))  # where either would do, an argument explains more
     finding_of = {case: finding for finding in findings for case in finding.members}
 
     def cases_where(truths: Iterable[object]) -> int:
@@ -65,16 +66,28 @@ def propose(failures: Sequence[Result], passes: Iterable[Result], findings: Sequ
         sure=failed & ~flaky & cases_where(map(severity.is_sure, results)),
         flaky=flaky,
         sizes=list(sets_by_key([severity.size_class(each) if each.worst else None for each in results]).values()),
+        tensors=list(sets_by_key([each.tensor for each in results]).values()),
     )
     by_kin = sets_by_key([get_spec(call.op).kin for _, call in rows]).values()
     entries = []
     for kind, cases in sets_by_key([_kind(each) if each.status.fails else None for each in results]).items():
         finder = Finder(replace(evidence, passed=evidence.passed & ~lucky) if kind == "values" else evidence)
-        for region in finder.regions([cases & kin for kin in by_kin if cases & kin]):
+        groups = [group for kin in by_kin if cases & kin for group in _by_size(cases & kin, results)]
+        for region in finder.regions(groups):
             members = [results[row] for row in rows_of(region.failures)]
             varies = {"varies": True} if region.failures & flaky or _is_scattered(region, evidence) else {}
             entries.append({**_selection(region), **_how(members), **varies, "reason": _reason(region, members)})
     return sorted(entries, key=lambda entry: str(entry["op"]).strip("['"))
+
+
+def _by_size(failures: int, results: Sequence[Result]) -> list[int]:
+    """Slight errors apart from far larger ones, under whose limit they could grow unseen."""
+    rows = sorted(rows_of(failures), key=lambda row: results[row].relative_error)
+    for at in range(len(rows) - severity.APART, severity.APART - 1, -1):
+        if severity.lie_apart(results[rows[at - 1]], results[rows[at]]):
+            slight = union(1 << row for row in rows[:at])
+            return [slight, failures & ~slight]
+    return [failures]
 
 
 def _with_calls(results: Iterable[Result]) -> Iterator[tuple[Result, Call]]:

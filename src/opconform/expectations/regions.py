@@ -16,11 +16,13 @@ from opconform.expectations.conditions import Condition
 from opconform.expectations.table import Column, union
 from opconform.specs.features import BACKWARD, DTYPE
 
-#: The bits that it costs to state an entry, a condition, one on a dtype or a switch, and each further value of a list.
-ENTRY_BITS, CONDITION_BITS, SWITCH_BITS, VALUE_BITS = 30, 8, 3, 4
+#: The bits that it costs to state a condition, one on a dtype or a switch, and each further value of a list.
+CONDITION_BITS, SWITCH_BITS, VALUE_BITS = 8, 3, 4
 MOST_CONDITIONS, MOST_VALUES, MOST_PARTS = 5, 6, 3
 #: A split must save this share of the bits. One fault with an awkward trigger should stay one entry.
 SPLIT_SAVING = 0.35
+#: A merged region may hold this many more passing cases than its parts did, for each failure.
+MERGE_SLACK = 0.25
 #: So few sure failures cannot pay for conditions, and get them for nothing.
 FEW = 3
 #: An edge of a region needs one sure failure on it, or this many that may be luck.
@@ -42,6 +44,8 @@ class Evidence:
     flaky: int
     #: The failures by their size. A region is easier to read, and tighter, if it holds one size.
     sizes: Sequence[int]
+    #: The failures by the result that is wrong.
+    tensors: Sequence[int]
 
 
 @dataclass
@@ -68,6 +72,8 @@ def _choose_bits(total: int, chosen: int) -> float:
 class Finder:
     def __init__(self, evidence: Evidence) -> None:
         self._evidence = evidence
+        #: What an entry costs. Among more cases, more patterns arise by chance.
+        self._entry_bits = 2 * math.log2(1 + union(evidence.ops.values()).bit_count())
 
     def regions(self, groups: Sequence[int]) -> list[Region]:
         """Regions that hold all the failures. Each group is first taken by itself."""
@@ -79,10 +85,26 @@ class Finder:
 
     def _mergers(self, regions: list[Region], tried: set[int]) -> Iterator[Region]:
         for first, second in itertools.combinations(regions, 2):
-            if set(first.ops).isdisjoint(second.ops) and (both := first.failures | second.failures) not in tried:
+            both = first.failures | second.failures
+            if set(first.ops).isdisjoint(second.ops) and both not in tried and self._fail_alike(first, second):
                 tried.add(both)
-                if (merged := self.region(both)).bits <= 1.05 * (first.bits + second.bits):
+                merged = self.region(both)
+                room = self._passes(first) + self._passes(second) + MERGE_SLACK * both.bit_count()
+                if merged.bits <= 1.05 * (first.bits + second.bits) and self._passes(merged) <= room:
                     yield merged
+
+    def _passes(self, region: Region) -> int:
+        return (region.cases & self._evidence.passed).bit_count()
+
+    def _fail_alike(self, first: Region, second: Region) -> bool:
+        """Most of their failures are of one size and in one result. Otherwise each would make room for the other."""
+
+        def commonest(region: Region, sets: Sequence[int]) -> int:
+            return max(sets, key=lambda each: (each & region.failures).bit_count(), default=0)
+
+        return all(
+            commonest(first, sets) == commonest(second, sets) for sets in (self._evidence.sizes, self._evidence.tensors)
+        )
 
     def _parts(self, whole: Region) -> list[Region]:
         parts = [whole]
@@ -96,7 +118,7 @@ class Finder:
 
     def _best_split(self, whole: Region) -> list[Region] | None:
         failures, evidence = whole.failures, self._evidence
-        if failures & evidence.flaky == failures or whole.bits < 2 * ENTRY_BITS:
+        if failures & evidence.flaky == failures or whole.bits < 2 * self._entry_bits:
             return None
         against = whole.cases & evidence.passed
         cuts = {*evidence.ops.values(), *self._purer_sets(failures, against)}
@@ -126,7 +148,7 @@ class Finder:
         """One region around all of these failures."""
         evidence, count = self._evidence, failures.bit_count()
         ops = [op for op, cases in evidence.ops.items() if cases & failures]
-        region = Region(failures, ops, cases=union(evidence.ops[op] for op in ops), bits=ENTRY_BITS)
+        region = Region(failures, ops, cases=union(evidence.ops[op] for op in ops), bits=self._entry_bits)
         is_sure = failures & evidence.sure == failures
         price = 0.0 if is_sure and count <= FEW else 1.0 if is_sure else 1.5
         mostly_flaky = 2 * (failures & evidence.flaky).bit_count() >= count
@@ -164,7 +186,7 @@ class Finder:
             yield _Step(name, Condition(tuple(v for v, _ in seen)), union(cases for _, cases in seen), bits + more)
         for value, cases in column.values:
             if not cases & failures and cases & self._evidence.passed:
-                yield _Step(name, Condition(none_of=(value,)), column.present & ~cases, bits + 1)
+                yield _Step(name, Condition(none_of=(value,)), column.present & ~cases, bits + 3)
         for key, limits in (("min", column.minima), ("max", column.maxima)):
             if limit := self._limit(limits, failures):
                 yield _Step(name, replace(Condition(), **{key: limit[0]}), limit[1], bits + 1)

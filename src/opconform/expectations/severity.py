@@ -17,6 +17,8 @@ HEADROOM = 4
 ALIKE = 3
 #: The largest finite error. An entry with this `max_error` covers any, and still no NaN.
 ANY_FINITE = 2.0
+#: So many failures on each side of a gap in their errors are two kinds, and no outliers.
+APART = 3
 MOST_MESSAGES, MESSAGE_LENGTH = 8, 300
 #: A few last places of each type. An error below that shows or not by the luck of the rounding.
 _ROUNDING = {"f16": 4e-3, "bf16": 3e-2, "f32": 1e-6}
@@ -42,6 +44,13 @@ def is_sure(result: Result) -> bool:
 
 def size_class(result: Result) -> int:
     return sum(result.relative_error > limit for limit in (1e-4, 0.05, ANY_FINITE))
+
+
+def lie_apart(smaller: Result, larger: Result) -> bool:
+    """Whether a limit with headroom fits between their errors, and still rules out a gross one."""
+    if smaller.symptom not in OF_VALUES:
+        return False
+    return _rounded_up(smaller.relative_error) < min(larger.relative_error / 2, ANY_FINITE)
 
 
 def way_of(failures: Sequence[Result]) -> dict[str, Any]:

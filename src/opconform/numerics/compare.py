@@ -155,6 +155,8 @@ def _within(got: Tensor, expected: Expected, precision: Precision, spread: bool,
         comparison = _unbounded(got, expected.exact, rounding)
     elif spread and expected.typical is not None and precision.has_statistics and got.numel() >= STATISTICS_MINIMUM:
         comparison = Comparison(float(closeness), _by_statistics(got, expected.exact, expected.typical(precision)))
+    elif spread and precision.product_error and got.numel() >= STATISTICS_MINIMUM:
+        comparison = Comparison(max(float(closeness), 0.0), _by_scale(got, expected.exact, precision.product_error))
     else:
         comparison = Comparison(max(float(closeness), 0.0))
     if comparison.mismatch or comparison.undecided:
@@ -236,3 +238,14 @@ def _by_statistics(got: Tensor, exact: Tensor, typical: Bound) -> Mismatch | Non
     else:
         return None
     return Mismatch(got, exact, scale / 2, scores.abs() > 0.5, statistic)
+
+
+def _by_scale(got: Tensor, exact: Tensor, product_error: float) -> Mismatch | None:
+    """Short operands scatter a result widely, but scale the whole of it by no more than one product's error."""
+    error, power = got - exact, exact.square().sum()
+    factor = (error * exact).sum() / power
+    scatter = (error - factor * exact).abs().max() / power.sqrt()
+    if not abs(factor) > (limit := 2 * product_error + 4 * scatter):
+        return None
+    bound = limit * exact.abs()
+    return Mismatch(got, exact, bound, error.abs() > bound, f"the result as a whole is scaled by {1 + factor:.4g}")

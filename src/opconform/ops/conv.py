@@ -146,13 +146,15 @@ class _Sum:
     def _error(self, precision: Precision) -> Tensor:
         magnitude = self.run.magnitudes[self.name]
         error = precision.sum_error(self._terms, magnitude, self.exact)
+        mixed = self._ceiling / 4
         if precision.product_error and self.run.spread:  # independent roundings mostly cancel
             largest_term = math.prod(factor.abs().max().item() for factor in self._factors)
             unbiased = self.exact if self.bias is None else self.exact - self.bias
             likely = unbiased.abs() + 3 * (magnitude * largest_term).sqrt()
             error -= precision.product_error * (magnitude - likely).clamp(min=0)
+            mixed = mixed.minimum(2.5 * (self._ceiling * largest_term).sqrt())
         if self._winograd_axes:  # a tile mixes its neighbours into each product
-            error += self._ceiling * (precision.product_error * WINOGRAD_GROWTH[self._winograd_axes] / 4)
+            error += mixed * (precision.product_error * WINOGRAD_GROWTH[self._winograd_axes])
         if self._sums_exactly(precision):
             limit = 1 / (precision.lenient_unit or 4 * precision.unit)
             error = torch.where(magnitude <= limit, error.clamp(max=WHOLE_NUMBER_ERROR), error)

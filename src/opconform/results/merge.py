@@ -75,7 +75,7 @@ def choose_parts(parts: Sequence[Part], warn: Callable[[str], None]) -> list[Par
         parts = useful
     chosen: list[Part] = []
     # Of two finished attempts at a shard, the one with more failures counts: a retry must not hide a flaky kernel.
-    for part in sorted(parts, key=lambda p: (-len(p.shards), not p.finished, *_thoroughness(p.summary))):
+    for part in sorted(parts, key=lambda p: (-len(p.shards), not p.finished, *_thoroughness(p))):
         rivals = [other for other in chosen if other.shards & part.shards]
         if not rivals:
             chosen.append(part)
@@ -88,9 +88,10 @@ def choose_parts(parts: Sequence[Part], warn: Callable[[str], None]) -> list[Par
     return sorted(chosen, key=lambda part: sorted(part.shards))
 
 
-def _thoroughness(summary: Summary) -> tuple[int, ...]:
-    """The most thorough sorts first."""
-    return -summary.failures, -summary.known, -summary.checked, -summary.total
+def _thoroughness(part: Part) -> tuple[int, ...]:
+    """The reddest sorts first, and then the most thorough."""
+    summary = part.summary
+    return -summary.failures, -len(part.info.regressions), -summary.known, -summary.checked, -summary.total
 
 
 def merge(parts: Sequence[Part], out: ResultsFolder, warn: Callable[[str], None]) -> tuple[RunInfo, Summary]:

@@ -13,10 +13,12 @@ from opconform.suites.space import Pick, Space
 
 #: A cache often starts only above some size. With 4 channels these planes give a tensor of over 2^16 elements.
 CACHED_SIZES = {1: (16500,), 2: (130, 131), 3: (17, 31, 33)}
+#: With 4 channels, a float64 image of over 8 MiB.
+FRAME = (513, 515)
 #: Longer than the widest tile that a NaN may spoil, several times over.
 LONG_ROW = 1100
-#: A 512-bit vector of bytes, and a tail.
-VECTOR = 67
+#: A 512-bit vector of bytes and a tail; four such vectors, as an unrolled loop takes them, with a tail and without.
+VECTOR, UNROLLED = 67, (259, 256)
 
 
 class HiddenState(FastPaths):
@@ -46,6 +48,11 @@ class HiddenState(FastPaths):
             yield self._twice(
                 {**self._base(), **channels, **sizes, **preset, **self._on_path(*path), "pass": direction}
             )
+        for preset, path in zip(space.rarer_presets, itertools.cycle([self.paths[3], self.paths[0]])):
+            for each in dict.fromkeys([path, self.paths[3]]) if space.large_weights else [path] * (self._step == 1):
+                yield self._twice(
+                    {**self._base(), **channels, **sizes, **preset, **self._on_path(*each), "pass": "forward"}
+                )
 
     def large_updates(self) -> Iterator[Case]:
         """The same where each tensor in turn is large: the input by its planes, and then any weights."""
@@ -55,6 +62,9 @@ class HiddenState(FastPaths):
         rows = [{**planes, "pass": "forward"}]
         if self._step == 1 or space.large_weights:
             rows.append({**planes, **self._on_path("half", "channels_last")})
+        if self._step == 1 and not space.turn:
+            frame = {**planes, **self._spatial(FRAME), "dtype": "f64", "pass": "forward"}
+            rows.append({**frame, "layouts": "channels_last", "scale": "same"})
         for sizes in space.large_weights:
             rows += [{**few, **sizes, "pass": "forward"}, {**few, **sizes}]
             rows.append({**few, **sizes, **self._on_path("half", "channels_last"), "pass": "forward"})
@@ -66,6 +76,13 @@ class HiddenState(FastPaths):
         space = self.space
         base = {**self._base(), **space.sensitive, **self._spatial(SIZES[space.rank]["small"][0]), "pass": "forward"}
         yield self._case(base, RACE_RUNS)
+        yield self._case({**base, **self._on_path("half", "channels_last")}, RACE_RUNS // 2)
+        if "kernel" in space.options:  # one output size, so the padded input keeps its size too
+            yield Case(
+                tuple(
+                    space.call({**base, "measure": "output", "padding": each}) for each in space.options["padding"][:4]
+                )
+            )
         for name, choices in itertools.islice(space.options.items(), 0, None, self._step):
             yield Case(tuple(space.call({**base, name: choice}) for choice in (*choices[:3], choices[0])))
 
@@ -84,14 +101,17 @@ class HiddenState(FastPaths):
                 **self._spatial((*[3] * (space.rank - 1), LONG_ROW)),
                 "frugal": True,
             }
-            yield self._case({**along_rows, **window, "data": "huge spike"})
+            yield self._case({**along_rows, **window, "data": space.spike})
             yield self._case({**along_rows, **window, "data": "nan spike", "pass": "forward"})
-            for data in ("infinite spike", "huge spike")[: 3 - self._step]:
+            for data in ("infinite spike", space.spike)[: 3 - self._step]:
                 yield self._case(
                     {**along_rows, **window, **self._on_path(*next(paths)), "data": data, "pass": "forward"}
                 )
-        for data in ("huge spike", "nan spike") if space.rank > 1 and space.windows else ():
-            tall = {**thin, next(outer): 300, **space.windows[0], "output width": 3, "frugal": True}
+        windows = [each for each in space.windows[1:] if "kernel" in each and "kernel width" not in each]
+        for window, data in (
+            itertools.product((*space.windows[:1], *windows), (space.spike, "nan spike")) if space.rank > 1 else ()
+        ):
+            tall = {**thin, next(outer): 300, **window, "output width": 3, "frugal": True}
             yield self._case({**self._ordinary(), **tall, "data": data, "pass": "forward"})
 
     def integer_lanes(self) -> Iterator[Case]:
@@ -101,11 +121,15 @@ class HiddenState(FastPaths):
         main = ("contiguous", "channels_last")
         others = [layout for layout in (*LAYOUTS, "blocked") if layout not in (*main, "broadcast")]
         presets = itertools.cycle((*space.presets, *space.rarer_presets))
+        unrolled = {layout: itertools.cycle(UNROLLED) for layout in main}
         for dtype in dtypes:
             rows = [(layout, preset) for layout in main for preset in space.presets[: 4 // self._step**2]]
+            rows += [(main[turn % 2], preset) for turn, preset in enumerate(space.rarer_presets) if self._step == 1]
             rows += [(layout, next(presets)) for layout in others[self.rng.randrange(self._step) :: self._step]]
             for layout, preset in rows:
-                sizes = {"channels": VECTOR, **self._spatial((*[3] * (space.rank - 1), VECTOR)), "batch": 1}
+                long = next(unrolled[layout]) if layout in main else VECTOR
+                channels, width = {"contiguous": (3, long), "channels_last": (long, 11)}.get(layout, (long, long))
+                sizes = {"channels": channels, **self._spatial((*[3] * (space.rank - 1), width)), "batch": 1}
                 switches = {name: self.rng.choice(each) for name, each in space.options.items() if len(each) == 2}
                 layouts = {f"{name} layout": layout for name in (*space.tensors, GRADIENT)}
                 pick = {**self._ordinary(), **switches, **sizes, **preset, **layouts, "layouts": None}

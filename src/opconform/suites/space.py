@@ -54,6 +54,8 @@ class Space:
     large_weights: Sequence[Pick] = ()
     #: Configurations, from narrow windows to wide ones, for which a kernel might carry state along a row.
     windows: Sequence[Pick] = ({},)
+    #: A value beside which even a float64 running sum loses the others, unless the operator's own sums would overflow.
+    spike = "vast spike"
     #: Rare integer dtypes that `standard` still takes through each layout.
     lane_dtypes: Sequence[str] = ()
 
@@ -89,7 +91,7 @@ class Space:
         data, dtype = pick["data"], pick["dtype"]
         if name == self.tensors[0]:
             return input_fill(data, dtype, copies=self.data is not SUM_DATA)
-        if name == GRADIENT and data == "huge spike":
+        if name == GRADIENT and data == self.spike:
             return input_fill(data, dtype, copies=False)
         return {"whole": Fill("ints", (-2, 2)), "ties": Fill("ints", (1, 3)), "positive": Fill("uniform", (0, 1))}.get(
             data
@@ -182,6 +184,7 @@ def input_fill(data: str, dtype: str, *, copies: bool) -> Fill | None:
         "minus infinity": Fill("values", (*[float("-inf")] * 10, -1)),
         "special": Fill("special"),
         "huge spike": Fill("spikes", (6e4 if dtype == "f16" else 1e15 if dtype == "f64" else 1e9,)),
+        "vast spike": Fill("spikes", (6e4 if dtype == "f16" else 1e30,)),
         "nan spike": Fill("spikes", (float("nan"),)),
         "infinite spike": Fill("spikes", (float("inf"),)),
     }.get(data)

@@ -30,6 +30,7 @@ class ConvSpace(Space):
         {"channels": inputs, "out channels": outputs}
         for inputs, outputs in ((3, 16), (32, 32), (40, 24), (64, 18), (136, 8))
     )
+    spike = "huge spike"
     windows = (
         {"kernel": 3, "padding": 1},
         {"kernel": 1, "kernel width": 9, "groups": "depthwise"},

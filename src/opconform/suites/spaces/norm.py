@@ -15,6 +15,7 @@ class GroupNormSpace(Space):
     layer_channels = tuple({"channels": count} for count in (1, 4, 10, 16, 30))
     layer_data = ("signed", "offset")
     large_weights = ({"groups": 32, "channels": 130},)
+    spike = "huge spike"
     windows = ({}, {"groups": 8})
 
     def __init__(self, rank: int) -> None:

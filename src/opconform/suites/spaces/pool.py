@@ -69,6 +69,7 @@ class WindowSpace(PoolSpace):
             {"kernel": 2, "kernel width": 17, "stride": 1},
             {"kernel": 1, "kernel width": 70, "stride": 2, "padding": "most"},
             {"kernel": 1, "kernel width": 260, "stride": 1},
+            *[{"kernel": 13, "stride": 1, "padding": "most"}] * (rank < 3),
         )
 
     def arguments(self, pick: Pick, rng: random.Random) -> Arguments:

@@ -48,6 +48,7 @@ class ResizeSpace(Space):
         self.windows = ({"scale": "down"}, {"scale": "up"}, {"scale": "same", "output width": 27})[
             : 3 if antialias or mode == "area" else 2 if mode in WEIGHTED_MODES else 1
         ]
+        self.windows += ({"ratios": (0.9,) * rank},) * antialias
         self.sensitive = {"scale": "down" if antialias else "up", "given": "scale_factor", "height": 7, "width": 9}
 
     def _factor(self, kind: str, size: int, rng: random.Random, frugal: bool) -> float:
