@@ -16,12 +16,12 @@ from opconform.results.model import Result, Status, Symptom
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "expectations_2.toml"
 CASES = """\
-grad(avg_pool2d(T[2,c,n,n], k, ceil_mode=m)) for T in (f32,f16) for c in (2,3) for n in (7,8) for k in (2,3) for m in (False,True)
-grad(conv2d(T[2,c,n,n], T[3,c,k,k], stride=s)) for T in (f32,f16) for c in (3,16,17,20) for n in (5,6) for k in (1,3) for s in (1,2)
-grad(pad(T[2,3,n,5], (p,1,0,2), mode=m)) for T in (f32,f16) for n in (4,5) for p in (1,2) for m in ('constant','reflect','replicate')
-grad(group_norm(T[2,4,n], g)) for T in (f32,f16) for n in (5,9,30) for g in (1,2,4)
-grad(pixel_shuffle(T[n,36,2,3], f)) for T in (f32,f16) for n in (1,2) for f in (2,3)
-"""
+grad(avg_pool2d(T[2,c,n,n], k, ceil_mode=m)) TYPES for c in (2,3) for n in (7,8) for k in (2,3) for m in (False,True)
+grad(conv2d(T[2,c,n,n], T[3,c,k,k], stride=s)) TYPES for c in (3,16,17,20) for n in (5,6) for k in (1,3) for s in (1,2)
+grad(pad(T[2,3,n,5], (p,1,0,2), mode=m)) TYPES for n in (4,5) for p in (1,2) for m in ('constant','reflect','replicate')
+grad(group_norm(T[2,4,n], g)) TYPES for n in (5,9,30) for g in (1,2,4)
+grad(pixel_shuffle(T[n,36,2,3], f)) TYPES for n in (1,2) for f in (2,3)
+""".replace("TYPES", "for T in (f32,f16)")
 KERNELS = """
 WORSE = os.environ.get("WORSE")
 

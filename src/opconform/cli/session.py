@@ -40,7 +40,10 @@ MANY_CASES = 5000
 def make_plan(config: Config, *, refuse_oversized: bool) -> Plan:
     plan, selection = Plan(), config.selection()
     for target in config.targets:
-        plan.add(load_target(target, selection), refuse_oversized=refuse_oversized and target not in SUITES)
+        if target in GENERATED:
+            plan.add_suite(target, selection)
+        else:
+            plan.add(load_target(target, selection), refuse_oversized=refuse_oversized and target not in SUITES)
     return plan
 
 

@@ -4,16 +4,43 @@ from __future__ import annotations
 
 import hashlib
 import heapq
+import math
+import multiprocessing
+import signal
 import sqlite3
 from collections.abc import Iterable, Iterator
+from functools import partial
 
 from opconform.cases.model import Case
-from opconform.engine.machine import total_memory
+from opconform.engine.machine import core_count, total_memory
 from opconform.engine.messages import Task
 from opconform.errors import CaseError, UsageError
 from opconform.specs.cost import format_bytes
+from opconform.suites.targets import Selection, load_part, parts_of
 
 _COLUMNS = ", ".join(Task._fields)
+MOST_PROCESSES = 8
+
+
+def _tasks(cases: Iterable[tuple[Case, str]], memory: float = math.inf) -> Iterator[tuple[str, Task]]:
+    for case, origin in cases:
+        task = Task.of(case, origin)
+        if task.tensor_bytes > memory:
+            raise CaseError(
+                f"{origin}: the case is too large: its tensors take {format_bytes(task.tensor_bytes)}, "
+                f"and this machine has {format_bytes(memory)} of memory; shrink it, or add --skip-oversized"
+            )
+        yield case.id, task
+
+
+def _tasks_of_part(suite: str, selection: Selection, number: int) -> list[tuple[str, Task]]:
+    part = parts_of(suite, selection)[number]
+    return list(_tasks(each for each in load_part(suite, part) if each[0] in selection))
+
+
+def _leave_signals_to_the_parent() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 class Plan:
@@ -24,16 +51,19 @@ class Plan:
 
     def add(self, cases: Iterable[tuple[Case, str]], *, refuse_oversized: bool = False) -> None:
         """`refuse_oversized` makes it an error for a case's tensors alone to exceed this machine's memory."""
-        memory = total_memory()
+        self._insert(_tasks(cases, total_memory() if refuse_oversized else math.inf))
 
+    def add_suite(self, suite: str, selection: Selection) -> None:
+        """A generated one, whose parts are made on all cores."""
+        parts = len(parts_of(suite, selection))
+        processes = min(core_count(), parts or 1, MOST_PROCESSES)
+        with multiprocessing.get_context("fork").Pool(processes, _leave_signals_to_the_parent) as pool:
+            for tasks in pool.imap(partial(_tasks_of_part, suite, selection), range(parts)):
+                self._insert(tasks)
+
+    def _insert(self, tasks: Iterable[tuple[str, Task]]) -> None:
         def rows() -> Iterator[tuple[object, ...]]:
-            for case, origin in cases:
-                task, name = Task.of(case, origin), case.id
-                if refuse_oversized and task.tensor_bytes > memory:
-                    raise CaseError(
-                        f"{origin}: the case is too large: its tensors take {format_bytes(task.tensor_bytes)}, "
-                        f"and this machine has {format_bytes(memory)} of memory; shrink it, or add --skip-oversized"
-                    )
+            for name, task in tasks:
                 self._digest.update(name.encode(errors="replace") + b"\n")
                 yield name, *task
 

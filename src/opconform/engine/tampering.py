@@ -89,7 +89,8 @@ class Changes:
             return None
         return (
             f"the reference is not independent of the backend: {reached[0]} was changed in its process. "
-            "Register the operator in a file that does not load the backend, and give that file as --operators or operators="
+            "Register the operator in a file that does not load the backend, and name that file in --operators"
+            " or operators="
         )
 
     def _reached(self, call: Call, position: int, settings: Settings) -> list[str]:

@@ -83,7 +83,11 @@ def spaces_for(ops: Collection[str] | None) -> list[Space]:
 def generate(suite: str, ops: Collection[str] | None = None) -> Iterator[Case]:
     """Leaving operators out changes no case of the others."""
     for space in spaces_for(ops):
-        yield from _RECIPES[suite](Designer(space))
+        yield from cases_of(suite, space)
+
+
+def cases_of(suite: str, space: Space) -> Iterator[Case]:
+    return _RECIPES[suite](Designer(space))
 
 
 def fresh_cases(seed: int, ops: Collection[str] | None = None) -> Iterator[Case]:

@@ -58,16 +58,18 @@ class HiddenState(FastPaths):
         """The same where each tensor in turn is large: the input by its planes, and then any weights."""
         space = self.space
         few = {name: 2 for name in space.extents if "channels" in name} | self._spatial((3,) * space.rank)
-        planes = {**few, **self._spatial(CACHED_SIZES[space.rank]), "frugal": True}
-        rows = [{**planes, "pass": "forward"}]
-        if self._step == 1 or space.large_weights:
-            rows.append({**planes, **self._on_path("half", "channels_last")})
-        if self._step == 1 and not space.turn:
-            frame = {**planes, **self._spatial(FRAME), "dtype": "f64", "pass": "forward"}
-            rows.append({**frame, "layouts": "channels_last", "scale": "same"})
+        planes = {**few, **dict(zip(space.spatial, CACHED_SIZES[space.rank])), "frugal": True}
+        inference, half = {"pass": "forward"}, self._on_path("half", "channels_last")
+        rows = [planes | inference]
         for sizes in space.large_weights:
-            rows += [{**few, **sizes, "pass": "forward"}, {**few, **sizes}]
-            rows.append({**few, **sizes, **self._on_path("half", "channels_last"), "pass": "forward"})
+            rows += [few | sizes | inference, few | sizes | half | inference]
+        if not space.turn:  # the dearer rows, which one of an operator's modes takes for all
+            rows += [few | sizes for sizes in space.large_weights]
+            if self._step == 1 or space.large_weights:
+                rows.append(planes | half)
+            if self._step == 1:
+                frame = {**dict(zip(space.spatial, FRAME)), "dtype": "f64", "layouts": "channels_last", "scale": "same"}
+                rows.append(planes | frame | inference)
         for row in rows:
             yield self._twice({**self._base(), **space.presets[0], **row})
 
@@ -98,7 +100,8 @@ class HiddenState(FastPaths):
             along_rows = {
                 **self._ordinary(),
                 **thin,
-                **self._spatial((*[3] * (space.rank - 1), LONG_ROW)),
+                **self._spatial((*[2] * (space.rank - 1), LONG_ROW)),
+                "batch": 1,
                 "frugal": True,
             }
             yield self._case({**along_rows, **window, "data": space.spike})

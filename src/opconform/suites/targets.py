@@ -13,7 +13,8 @@ from opconform.cases.vocabulary import DTYPE_SPELLINGS, FLOATS, INTEGERS
 from opconform.errors import CaseError, UsageError, suggest
 from opconform.language import parse_line, read_cases
 from opconform.specs import select_operators
-from opconform.suites.generate import generate
+from opconform.suites.generate import cases_of, spaces_for
+from opconform.suites.space import Space
 
 SUITES = ("smoke", "standard", "full", "huge", "models", "torch-npu")
 DEFAULT_SUITE = "standard"
@@ -65,11 +66,21 @@ def load_target(target: str, selection: Selection) -> Iterator[tuple[Case, str]]
     return ((case, origin) for case, origin in _load(target, selection) if case in selection)
 
 
+def parts_of(suite: str, selection: Selection) -> list[Space | str]:
+    """Of a generated suite, in order: its parameter spaces, and then the names of its files."""
+    return [*spaces_for(selection.ops), *GENERATED[suite]]
+
+
+def load_part(suite: str, part: Space | str) -> Iterable[tuple[Case, str]]:
+    if isinstance(part, str):
+        return read_cases(DATA / part, f"{suite}/{part}")
+    return ((case, suite) for case in cases_of(suite, part))
+
+
 def _load(target: str, selection: Selection) -> Iterator[tuple[Case, str]]:
     if target in GENERATED:
-        yield from ((case, target) for case in generate(target, selection.ops))
-        for name in GENERATED[target]:
-            yield from read_cases(DATA / name, f"{target}/{name}")
+        for part in parts_of(target, selection):
+            yield from load_part(target, part)
     elif target in SUITES:
         yield from read_cases(DATA / f"{target}.cases", target)
     elif os.path.isdir(target):

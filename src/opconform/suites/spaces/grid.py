@@ -26,7 +26,9 @@ class GridSampleSpace(Space):
         self.extents |= {f"output {name}": (4, 1, 3) for name in self.spatial}
         self.presets = ({}, {"padding": "border", "align": True}, {"padding": "reflection"})
         self.rarer_presets = ({"padding": "border", "align": False},)
-        self.large_weights = ({f"output {name}": {2: 257, 3: 28}[rank] for name in self.spatial} | {"batch": 1},)
+        self.large_weights = (
+            {f"output {name}": {2: 257, 3: 28}[rank] for name in self.spatial} | {"batch": 1, "channels": 1},
+        )
         if mode == "nearest":
             self.data = COPY_DATA
 
