@@ -82,7 +82,7 @@ def run_python(folder, *args, fault):
 def test_an_override_is_judged_by_a_reference_that_it_cannot_reach(tmp_path, name):
     command = ("run", OVERRIDES[name][0], "--backend", write_override(tmp_path, name), "-j1", "--no-shrink")
     assert opconform(tmp_path, *command, env=with_fault(True)).returncode == 1
-    assert set(statuses(tmp_path).values()) == {"wrong"}
+    assert set(statuses(tmp_path).values()) == {"imprecise" if name == "flush to zero" else "wrong"}
     assert opconform(tmp_path, *command, env=with_fault(False)).returncode == 0
     assert set(statuses(tmp_path).values()) == {"pass"}
 

@@ -13,7 +13,7 @@ from opconform.suites.space import Pick, Space
 
 #: A cache often starts only above some size. With 4 channels these planes give a tensor of over 2^16 elements.
 CACHED_SIZES = {1: (16500,), 2: (130, 131), 3: (17, 31, 33)}
-#: With 4 channels, a float64 image of over 8 MiB.
+#: With 4 channels, an image of over 2^20 elements.
 FRAME = (513, 515)
 #: Longer than the widest tile that a NaN may spoil, several times over.
 LONG_ROW = 1100
@@ -63,15 +63,24 @@ class HiddenState(FastPaths):
         rows = [planes | inference]
         for sizes in space.large_weights:
             rows += [few | sizes | inference, few | sizes | half | inference]
+        if self._step == 1 or (space.large_weights and not space.turn):
+            rows.append(planes | half)
         if not space.turn:  # the dearer rows, which one of an operator's modes takes for all
             rows += [few | sizes for sizes in space.large_weights]
-            if self._step == 1 or space.large_weights:
-                rows.append(planes | half)
+            if space.large_weights and "stride" in space.options:  # a strided gradient has a kernel of its own
+                rows.append({**few, **space.large_weights[0], "stride": 2})
             if self._step == 1:
-                frame = {**dict(zip(space.spatial, FRAME)), "dtype": "f64", "layouts": "channels_last", "scale": "same"}
+                frame = {**dict(zip(space.spatial, FRAME)), "layouts": "channels_last", "scale": "same"}
                 rows.append(planes | frame | inference)
         for row in rows:
             yield self._twice({**self._base(), **space.presets[0], **row})
+        if "kernel" in space.options and self._step == 1:
+            yield self._in_one_padded_size({**self._base(), **planes, **inference, "kernel": 3, "stride": 1}, 2)
+
+    def _in_one_padded_size(self, pick: Pick, calls: int) -> Case:
+        """Calls with other paddings and one output size, which can share a workspace whose border is then stale."""
+        paddings = self.space.options["padding"][:calls]
+        return Case(tuple(self.space.call({**pick, "measure": "output", "padding": each}) for each in paddings))
 
     def inference(self) -> Iterator[Case]:
         """Forward calls alone, for which a kernel may keep a buffer: many runs of one, and neighbours of one size."""
@@ -79,12 +88,8 @@ class HiddenState(FastPaths):
         base = {**self._base(), **space.sensitive, **self._spatial(SIZES[space.rank]["small"][0]), "pass": "forward"}
         yield self._case(base, RACE_RUNS)
         yield self._case({**base, **self._on_path("half", "channels_last")}, RACE_RUNS // 2)
-        if "kernel" in space.options:  # one output size, so the padded input keeps its size too
-            yield Case(
-                tuple(
-                    space.call({**base, "measure": "output", "padding": each}) for each in space.options["padding"][:4]
-                )
-            )
+        if "kernel" in space.options:
+            yield self._in_one_padded_size(base, 4)
         for name, choices in itertools.islice(space.options.items(), 0, None, self._step):
             yield Case(tuple(space.call({**base, name: choice}) for choice in (*choices[:3], choices[0])))
 
@@ -129,11 +134,13 @@ class HiddenState(FastPaths):
             rows = [(layout, preset) for layout in main for preset in space.presets[: 4 // self._step**2]]
             rows += [(main[turn % 2], preset) for turn, preset in enumerate(space.rarer_presets) if self._step == 1]
             rows += [(layout, next(presets)) for layout in others[self.rng.randrange(self._step) :: self._step]]
+            if DTYPES[dtype].highest > 2**24:  # neighbours that a float lane cannot tell apart
+                rows += [(layout, {**space.presets[0], "data": "large"}) for layout in main]
             for layout, preset in rows:
                 long = next(unrolled[layout]) if layout in main else VECTOR
                 channels, width = {"contiguous": (3, long), "channels_last": (long, 11)}.get(layout, (long, long))
                 sizes = {"channels": channels, **self._spatial((*[3] * (space.rank - 1), width)), "batch": 1}
                 switches = {name: self.rng.choice(each) for name, each in space.options.items() if len(each) == 2}
                 layouts = {f"{name} layout": layout for name in (*space.tensors, GRADIENT)}
-                pick = {**self._ordinary(), **switches, **sizes, **preset, **layouts, "layouts": None}
-                yield self._case({**pick, "dtype": dtype, "data": "whole range", "frugal": space.rank == 3})
+                pick = {**self._ordinary(), "data": "whole range", **switches, **sizes, **preset, **layouts}
+                yield self._case({**pick, "dtype": dtype, "layouts": None, "frugal": space.rank == 3})
