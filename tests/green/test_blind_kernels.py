@@ -36,7 +36,7 @@ def test_standard_fails_it_on_a_case_that_its_repaired_self_passes(name, monkeyp
     repaired = load(name)
     cases = [case for case, _ in load_target("standard", Selection(ops=frozenset(faulty)))]
     # Most of these faults need two calls, or a case of the files, which come last.
-    cases = sorted(reversed(cases), key=lambda case: len(case.calls) == 1)
+    cases = sorted(cases, key=lambda case: len(case.calls) > 1)[::-1]
 
     def failing(cases, kernels):
         results = check_cases(cases, kernels, Settings()).results

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from operator import attrgetter
 from types import ModuleType
@@ -22,9 +22,13 @@ _REQUIRED = (
     "_C.DisableTorchFunction",
     "_C._construct_storage_from_data_pointer",
     "_C._dispatch_get_registrations_for_dispatch_key",
+    "_C._get_mkldnn_enabled",
+    "_C._get_nnpack_enabled",
     "_C._get_schema",
     "_C._set_conj",
+    "_C._set_mkldnn_enabled",
     "_C._set_neg",
+    "_C._set_nnpack_enabled",
     "_ops.OpOverload.redispatch",
     "_tensor_str._tensor_str",
     "autograd._engine_run_backward",
@@ -148,3 +152,16 @@ def explicit_composites() -> Iterator[torch.FunctionSchema]:
     for name in names:
         base, _, overload = name.partition(".")
         yield _torch._C._get_schema(base, overload)
+
+
+@contextmanager
+def without_convolution_libraries() -> Iterator[None]:
+    """torch's public switches for oneDNN and NNPACK also reset their other settings."""
+    onednn, nnpack = _torch._C._get_mkldnn_enabled(), _torch._C._get_nnpack_enabled()
+    _torch._C._set_mkldnn_enabled(False)
+    _torch._C._set_nnpack_enabled(False)
+    try:
+        yield
+    finally:
+        _torch._C._set_mkldnn_enabled(onednn)
+        _torch._C._set_nnpack_enabled(nnpack)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opconform.simulator.internals import without_convolution_libraries
 from opconform.simulator.state import CONV_HF32, state
 
 Kernel = Callable[..., Any]
@@ -25,6 +26,9 @@ _MOVES = re.compile(r"constant_pad_nd|pixel_(un)?shuffle")
 #: Operators that torch builds from several others, each of which would round its own half result.
 ROUNDED_IN_STEPS = ("_pad_circular", "affine_grid_generator_backward", "group_norm")
 
+#: A convolution is small up to so many samples times groups, and so many input elements times weights.
+_SMALL_PRODUCTS, _SMALL_WORK = 256, 2**34
+
 _HF32_DROPPED_BITS = 13  # as in TF32
 
 
@@ -39,7 +43,8 @@ def host_kernel(operator: Kernel, schema: torch.FunctionSchema) -> Kernel:
         return operator
     kernel = _on_dense_operands(operator, schema, widen=True)
     if name in ("convolution", "convolution_backward") and not schema.overload_name:
-        return _with_hf32(kernel, backward=name.endswith("backward"))
+        backward = name.endswith("backward")
+        return _with_hf32(_by_plain_loops(kernel, backward=backward), backward=backward)
     return kernel
 
 
@@ -107,6 +112,19 @@ def _with_unit_weight(backward: Kernel) -> Kernel:
 
     def kernel(grad: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, weight: Tensor | None, *rest: Any) -> Any:
         return backward(grad, x, mean, rstd, mean.new_ones(x.shape[1]) if weight is None else weight, *rest)
+
+    return kernel
+
+
+def _by_plain_loops(convolution: Kernel, *, backward: bool) -> Kernel:
+    """oneDNN compiles a kernel for each new shape, which takes longer than a small convolution does."""
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        x, weight, groups = (args[1], args[2], args[9]) if backward else (args[0], args[1], args[8])
+        if x.dim() == 0 or len(x) * groups > _SMALL_PRODUCTS or x.numel() * weight.numel() > _SMALL_WORK:
+            return convolution(*args, **kwargs)
+        with without_convolution_libraries():
+            return convolution(*args, **kwargs)
 
     return kernel
 

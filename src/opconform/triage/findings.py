@@ -33,6 +33,8 @@ from opconform.triage.shrink import vary
 FINISHING_SHARE = 0.5
 #: While shrinking a hang, a kernel gets this many times what the slowest passing case took, and at least this long.
 HANG_FACTOR, HANG_SECONDS = 10, 0.5
+#: A crash's script may hang on the heap that it corrupts. It gets the rest of the budget, and at least this long.
+CRASH_SCRIPT_SECONDS = 20
 HISTORY = 4096
 #: What the irrelevant extents grow to, for a picture that shows where the errors lie.
 ROOMY = {"batch": 2, "channels": 3, "height": 6, "width": 8, "output height": 6, "output width": 8}
@@ -139,9 +141,11 @@ class Triage:
         finding.notes.append("no stand-alone script showed the fault when it was tried")
 
     def _shows_fault(self, source: str, job: int, result: Result) -> bool:
+        left = max(round(self.deadline.end - time.monotonic()), CRASH_SCRIPT_SECONDS)
+        seconds = left if result.status is Status.CRASH else 0
         with closing(self.runner.open_worker(job, self.settings, bare=True)) as worker:
             try:
-                outcome = worker.ask(Errand("opconform.triage.repro:try_script", (source,)))
+                outcome = worker.ask(Errand("opconform.triage.repro:try_script", (source, seconds)))
             except Lost as lost:
                 return result.status is Status.TIMEOUT and "exited with status 1" in str(lost)
         if result.status is Status.ERROR:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 import runpy
+import signal
 import sys
 import tempfile
 import textwrap
@@ -74,9 +75,10 @@ def write_scripts(
     return [_Script(access, settings, case, result, mismatch, harsh).source() for harsh in variants]
 
 
-def try_script(_: None, settings: Settings, source: str) -> str:
-    """Run a script as Python would, in a process that has only imported torch."""
+def try_script(_: None, settings: Settings, source: str, seconds: int = 0) -> str:
+    """Run a script as Python would, in a process that has only imported torch, and that dies after any `seconds`."""
     load_extensions()
+    signal.alarm(seconds)
     try:
         with tempfile.NamedTemporaryFile("w", suffix=".py", encoding="utf-8") as file:
             file.write(source)
@@ -112,7 +114,7 @@ class _Script:
             self.imports.add("subprocess")
             start.append(_IN_A_CHILD)
             body.append(f"sys.exit({_SURVIVED})")
-        if self.result.status is Status.TIMEOUT:
+        if self.result.status in (Status.TIMEOUT, Status.CRASH):  # a corrupted heap can hang instead of crashing
             self.imports.add("faulthandler")
             seconds = math.ceil(max(self.settings.timeout, 3))
             body.insert(0, f"faulthandler.dump_traceback_later({seconds}, exit=True)  # exits with 1 if the call hangs")
