@@ -32,6 +32,8 @@ def is_marginal(result: Result) -> bool:
     """Whether it is so near its bound that it might pass on another run."""
     if result.symptom not in OF_VALUES or result.worst is None:
         return False
+    if result.worst.bound == 0 and result.status is Status.WRONG:  # an exact result has no rounding to be lucky with
+        return False
     near = abs(result.worst.got - result.worst.expected) < 4 * result.worst.bound
     return near or result.status is Status.IMPRECISE or result.relative_error < _ROUNDING.get(result.dtype, 0)
 
@@ -78,7 +80,8 @@ def limits_of(failures: Sequence[Result]) -> dict[str, Any]:
             common = 10 * median  # a minority of gross errors must not make room for the rest to become gross
         limits["max_error"] = _rounded_up(common)
         spread_out = limits["max_error"] < ANY_FINITE and errors[-1] > ALIKE * median
-        if errors[-1] > limits["max_error"] or spread_out or any(map(is_marginal, failures)):
+        may_stray = spread_out or (math.isfinite(limits["max_error"]) and any(map(is_marginal, failures)))
+        if errors[-1] > limits["max_error"] or may_stray:
             limits[WORSE] = 0
     if any(is_flaky(each) or is_marginal(each) or each.status in (Status.CRASH, Status.TIMEOUT) for each in failures):
         limits["varies"] = True
