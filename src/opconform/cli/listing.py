@@ -20,4 +20,3 @@ def list_cases(
     config = configure(targets=targets, op=op, dtype=dtype, operators=operators)
     config.settings()
     sys.stdout.writelines(f"{case}\n" for case in make_plan(config, refuse_oversized=False).ids())
-    sys.stdout.flush()

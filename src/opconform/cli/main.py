@@ -12,6 +12,21 @@ INTERRUPTED = 130
 
 
 def main() -> None:
+    try:
+        try:
+            _run()
+        finally:
+            print(end="", flush=True)
+    except (SystemExit, BrokenPipeError) as stop:
+        # As in `opconform list | head`. Rich and Typer would exit with 1, which is a verdict.
+        if not any(isinstance(each, BrokenPipeError) for each in (stop, stop.__context__)):
+            raise
+        for stream in (1, 2):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+        sys.exit(128 + signal.SIGPIPE)
+
+
+def _run() -> None:
     # Imported here, because each worker process imports the script that started the run.
     from opconform.cli.app import app
     from opconform.reports.text import printable
@@ -28,9 +43,6 @@ def main() -> None:
         sys.exit(2)
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)
-    except BrokenPipeError:  # as in `opconform list | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(128 + signal.SIGPIPE)
     finally:
         if child := sys.modules.get("opconform.engine.child"):
             child.shut_down()

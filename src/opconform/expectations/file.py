@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from opconform.errors import CaseError, UsageError
+from opconform.expectations.index import Index
 from opconform.expectations.patterns import CASES, WORSE, Pattern
 from opconform.expectations.record import Record
+from opconform.expectations.table import rows_of
 from opconform.expectations.text import FORMAT_VERSION, FileText
 from opconform.language import parse_case
 from opconform.language.toml import parse_toml, read_toml
@@ -57,26 +59,27 @@ class Expectations:
                     raise UsageError(f'{problem}; narrow it with op, case or where, or write op = "*" if you mean that')
                 warn(problem)
         self.labels = [f"{origin} ({pattern.reason})" for origin, pattern in zip(origins, self.patterns)]
-        self._unused, self._unreached = dict(enumerate(self.patterns)), dict(enumerate(self.patterns))
+        self._index, self._unused = Index(self.patterns), dict(enumerate(self.patterns))
+        self._unreached = (1 << len(self.patterns)) - 1
         #: By an entry's position and the key that limits the count.
         self.found: Counter[tuple[int, str]] = Counter()
 
     def mark(self, result: Result) -> int | None:
         """Set `result.known` if an entry covers its failure, and return that entry's position."""
         result.known = None
-        untried = {number: each for number, each in self._unreached.items() if _may_select(each, result)}
-        if not (result.status.fails or (untried and result.status.checked)):
+        candidates = self._index.may_select(result.case, result.op) & (-1 if result.status.fails else self._unreached)
+        if not (candidates and result.status.checked):
             return None
         try:
             case = parse_case(result.case)
         except CaseError:  # of an operator that is not registered now
             return None
-        for number, pattern in untried.items():
-            if pattern.selects(case, case.calls):
-                del self._unreached[number]
+        self._unreached &= ~self._index.selecting(case, case.calls, candidates & self._unreached)
         if not result.status.fails:
             return None
-        matching = [number for number, each in enumerate(self.patterns) if each.matches(result, case)]
+        # In a sequence, the call that failed is the one that must match. A crash may have come from any.
+        selecting = rows_of(self._index.selecting(case, result.suspects(case), candidates))
+        matching = [number for number in selecting if self.patterns[number].admits(result)]
         for number in matching:
             self._unused.pop(number, None)
         if not matching:
@@ -123,14 +126,7 @@ class Expectations:
 
     def unreached(self) -> list[str]:
         """The entries that no checked case was about. The run says nothing of whether they still hold."""
-        return [self.labels[number] for number in self._unreached]
-
-
-def _may_select(pattern: Pattern, result: Result) -> bool:
-    """Decided from the line's text, since parsing every passed case would slow the run."""
-    if pattern.cases is not None:
-        return result.case in pattern.cases
-    return pattern.ops is None or result.op in pattern.ops or ";" in result.case
+        return [self.labels[number] for number in rows_of(self._unreached)]
 
 
 def save(path: Path, text: FileText) -> None:

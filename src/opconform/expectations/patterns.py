@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from opconform.cases.canonical import is_int, is_number
-from opconform.cases.model import GRADIENT, Call, Case
+from opconform.cases.model import GRADIENT, Call
 from opconform.cases.vocabulary import LAYOUTS, NPU_FORMATS
 from opconform.errors import UsageError, suggest
 from opconform.expectations.conditions import Condition
@@ -64,8 +63,8 @@ class Pattern:
     def is_worse(self, result: Result) -> bool:
         return self.max_error is not None and result.relative_error > self.max_error
 
-    def matches(self, result: Result, case: Case) -> bool:
-        """In a sequence, the call that failed is the one that must match. A crash may have come from any."""
+    def admits(self, result: Result) -> bool:
+        """Whether a case that the entry is about fails as the entry says."""
         if result.status not in self.statuses:
             return False
         if self.tensors is not None and result.tensor not in self.tensors:
@@ -74,9 +73,7 @@ class Pattern:
             return False
         if self.messages and result.symptom is None and not any(is_like(m, result.reason or "") for m in self.messages):
             return False
-        if self.max_error is not None and result.symptom is not None and not self._holds_values(result):
-            return False
-        return self.selects(case, result.suspects(case))
+        return self.max_error is None or result.symptom is None or self._holds_values(result)
 
     def _holds_values(self, result: Result) -> bool:
         if result.symptom not in OF_VALUES:
@@ -84,19 +81,6 @@ class Pattern:
         if self.tensors is not None and not self.tensors.issuperset(result.also or ()):
             return False
         return WORSE in self.counts or not self.is_worse(result)
-
-    def selects(self, case: Case, calls: Iterable[Call]) -> bool:
-        """Whether the entry is about one of these calls of the case, whatever came of it."""
-        if self.cases is not None and case.id not in self.cases:
-            return False
-        for call in calls:
-            layouts = {tensor.layout for tensor in call.all_tensors.values()}
-            simple = ((self.ops, {call.op}), (self.dtypes, {call.input.dtype}), (self.layouts, layouts))
-            if all(wanted is None or wanted & found for wanted, found in simple):
-                known = matched_features(call)
-                if all(name in known and each.holds(known[name]) for name, each in self.where.items()):
-                    return True
-        return False
 
     @classmethod
     def from_toml(cls, entry: Any) -> Pattern:

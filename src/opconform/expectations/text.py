@@ -8,10 +8,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from opconform.errors import UsageError
 from opconform.expectations.patterns import KEYS
 from opconform.expectations.record import Record
-from opconform.language.source import decode
+from opconform.language.source import read_lines
 
 FORMAT_VERSION = 2
 _ENTRY = re.compile(r"\s*\[\[\s*expect\s*\]\]")
@@ -28,10 +27,7 @@ class FileText:
     def read(cls, path: Path) -> FileText:
         if not path.exists():
             return cls([f"version = {FORMAT_VERSION}"])
-        try:
-            return cls("\n".join(decode(path.read_bytes())).lstrip("\ufeff").rstrip("\x1a \n").split("\n"))
-        except OSError as error:
-            raise UsageError(f"cannot read {path}: {error.strerror}") from None
+        return cls("\n".join(read_lines(path, path)).lstrip("\ufeff").rstrip("\x1a \n").split("\n"))
 
     def __str__(self) -> str:
         """In the current format, which gives an entry of format 1 the same meaning."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import itertools
 import math
 import re
 import warnings
@@ -12,6 +13,7 @@ from typing import Any
 
 from opconform.cases.model import Case, literal
 from opconform.errors import CaseError
+from opconform.language.pasted import translated
 from opconform.language.source import STRING, logical_lines
 from opconform.language.values import Evaluator
 
@@ -38,6 +40,26 @@ def parse_case(text: str) -> Case:
 
 def expand(line: str, folder: Path | None = None) -> Iterator[Case]:
     """The cases of a logical line."""
+    try:
+        yield from _expand(line, folder)
+    except CaseError as error:
+        if (meant := translated(line)) is None:
+            raise
+        raise CaseError(f"this is not how a case line spells it; {_hint(meant, folder)}") from error
+
+
+def _hint(meant: str, folder: Path | None) -> str:
+    try:
+        cases = list(itertools.islice(_expand(meant, folder), 2))
+    except CaseError as error:
+        left = str(error)
+        if left.startswith("unknown name"):
+            left = f"{left.partition(';')[0]}; write a tensor as a dtype and a shape, as in f32[2,3]"
+        return f"start from `{meant}`, and mend this: {left}"
+    return f"did you mean `{cases[0].id if len(cases) == 1 else meant}`?"
+
+
+def _expand(line: str, folder: Path | None) -> Iterator[Case]:
     try:
         calls, loops = _syntax(line)
         evaluator = Evaluator(folder)

@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import codecs
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
-from opconform.errors import CaseError
+from charset_normalizer import from_bytes
+
+from opconform.errors import CaseError, UsageError
 
 MAX_LINE_LENGTH = 20_000
 MAX_NESTING = 20
 
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "gb18030", "cp1252"]
 _LOOKALIKES = str.maketrans(
     {"\u2018": "'", "\u2019": "'", "\u201c": '"', "\u201d": '"', "\u2212": "-", "\u2013": "-", "\uff03": "#"}
     | dict.fromkeys("\ufeff\u200b\u200c\u200d\u200e\u200f\u2060\x1a", "")
@@ -36,22 +33,19 @@ class LineError(CaseError):
         self.number = number
 
 
-def decode(data: bytes) -> list[str]:
-    """The lines of a text file in UTF-8, UTF-16, UTF-32 or any encoding that extends ASCII."""
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if data.startswith(mark)), None)
-    head = data[:4096]
-    if encoding is None and head.count(0) > len(head) // 8:
-        encoding = "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
-    if encoding is not None:
-        return re.split(r"\r\n|\r|\n", data.decode(encoding, errors="replace"))
-    return [_decode_line(line) for line in data.splitlines()]
-
-
-def _decode_line(line: bytes) -> str:
+def read_lines(path: Path, label: object) -> list[str]:
+    """The lines of a text file, however an editor saved it. `label` stands for it in errors."""
     try:
-        return line.decode()
-    except UnicodeDecodeError:
-        return line.removeprefix(codecs.BOM_UTF8).decode("cp1252", errors="replace")
+        data = path.read_bytes()
+    except OSError as error:
+        raise UsageError(f"cannot read {label}: {error.strerror}") from None
+    # These files are code, so how much they look like prose says nothing of their encoding.
+    text = from_bytes(
+        data, cp_isolation=_ENCODINGS, threshold=1, language_threshold=1, preemptive_behaviour=False
+    ).best()
+    if text is None:
+        raise UsageError(f"cannot read {label}: it is not text in UTF-8, UTF-16, UTF-32, GBK or Windows-1252")
+    return re.split(r"\r\n|\r|\n", str(text))
 
 
 def _code(line: str) -> str:

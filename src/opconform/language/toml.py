@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from opconform.errors import UsageError
-from opconform.language.source import decode
+from opconform.language.source import read_lines
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -16,10 +16,7 @@ else:
 
 
 def read_toml(path: Path) -> dict[str, Any]:
-    try:
-        return parse_toml(decode(path.read_bytes()), path)
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    return parse_toml(read_lines(path, path), path)
 
 
 def parse_toml(lines: list[str], path: Path) -> dict[str, Any]:
