@@ -13,6 +13,7 @@ import pytest
 from opconform.api import Outcome, check_cases
 from opconform.backends.names import kernels_path
 from opconform.cases.model import Case, short_hash
+from opconform.cli.baseline import stored_baseline
 from opconform.cli.config import configure
 from opconform.engine.settings import Settings
 from opconform.errors import BackendUnavailable, UsageError
@@ -21,6 +22,7 @@ from opconform.language import read_cases
 from opconform.pytest_plugin import OPTIONS, SIMULATED_PROPERTY
 from opconform.reports.facts import regression_notes
 from opconform.reports.text import describe_failure, printable
+from opconform.results.baseline import Baseline
 from opconform.results.model import Result, Status
 from opconform.results.run_info import RunInfo
 from opconform.results.summary import Summary
@@ -36,6 +38,24 @@ class _Target:
     #: Why it cannot start, so that each test need not find out again.
     obstacle: str | None = None
     expectations: Expectations | None = None
+    baseline: Baseline | None = None
+    #: The baseline's backend, unless its results are stored.
+    live_baseline: _Target | None = None
+
+    @property
+    def info(self) -> RunInfo:
+        settings, allow = self.settings, self.settings.allow.texts()
+        return RunInfo(
+            self.backend, seed=settings.seed, check=settings.check, allow=allow, rerun_options=settings.options()
+        )
+
+    def compare(self, case: Case, result: Result) -> str | None:
+        """Marks a result as inherited, or returns why it cannot be compared with the baseline."""
+        if self.baseline is None:
+            return None
+        if self.live_baseline and (result.status.fails or self.baseline.is_empty):
+            self.baseline.add(self.live_baseline.check(case).results)
+        return self.baseline.mark(result, self.info)
 
     def check(self, case: Case) -> Outcome:
         if self.obstacle is None:
@@ -59,11 +79,20 @@ def _target(config: pytest.Config) -> _Target:
         given = {name: config.getoption(f"opconform_{name}") for name in OPTIONS}
         given["operators"] = [Path(file).absolute() for file in given["operators"] or ()]
         options = configure(**given)
-        kernels = kernels_path(options.backend)  # absolute, since other tests may change the folder
-        target = _Target(str(kernels.absolute()) if kernels else options.backend, options.settings())
+        target = _Target(_located(options.backend), options.settings())
+        if options.baseline is not None:
+            target.baseline = stored_baseline(options.baseline, _warn)
+            if target.baseline is None:
+                target.live_baseline = _Target(_located(options.baseline), target.settings)
+                target.baseline = Baseline(options.baseline, target.info)
         target.expectations = Expectations(options.expect.absolute(), _warn) if options.expect else None
         config.stash[_TARGET] = target
     return config.stash[_TARGET]
+
+
+def _located(backend: str) -> str:
+    """A kernels file's path is made absolute, since other tests may change the folder."""
+    return str(kernels.absolute()) if (kernels := kernels_path(backend)) else backend
 
 
 def session_failures(config: pytest.Config, stored: list[dict[str, Any]]) -> list[str]:
@@ -76,7 +105,13 @@ def session_failures(config: pytest.Config, stored: list[dict[str, Any]]) -> lis
             afresh.mark(result)
         afresh.conclude(info, summary)
     nothing = f"Nothing was checked: {printable(target.backend)} ran none of the cases to a verdict."
-    return regression_notes(info) + [nothing] * (not summary.checked_anything)
+    failures = regression_notes(info) + [nothing] * (not summary.checked_anything)
+    if target.baseline and not target.live_baseline:
+        try:
+            target.baseline.require_a_shared_case(result.case for result in results)
+        except UsageError as error:
+            failures.append(printable(error))
+    return failures
 
 
 class CasesFile(pytest.File):
@@ -110,6 +145,7 @@ class CaseItem(pytest.Item):
     def runtest(self) -> None:
         target = _target(self.config)
         outcome = target.check(self.case)
+        reason = target.compare(self.case, outcome)
         self.opconform_result = Result(**{each.name: getattr(outcome, each.name) for each in fields(Result)})
         if outcome.simulated:
             self.user_properties.append((SIMULATED_PROPERTY, True))
@@ -117,8 +153,11 @@ class CaseItem(pytest.Item):
             target.expectations.mark(outcome)
         if outcome.known is not None:
             pytest.xfail(printable(outcome.known))
+        if outcome.inherited:
+            pytest.xfail(f"inherited from the baseline: {outcome.status}")
         if outcome.status.fails or outcome.status is Status.INVALID:
-            pytest.fail(f"{self.location[0]}:{self.line}: {outcome}", pytrace=False)
+            note = f"\nIt cannot be compared with the baseline: {printable(reason)}" if reason else ""
+            pytest.fail(f"{self.location[0]}:{self.line}: {outcome}{note}", pytrace=False)
         if not outcome:
             raise pytest.skip.Exception(f"{outcome.status}: {describe_failure(outcome)}", _use_item_location=True)
 

@@ -19,6 +19,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "operators": {"metavar": "FILE", "action": "append", "help": "A Python file that registers your own operators."},
     "allow": {"metavar": "KIND[:OP]", "action": "append", "help": "Declare a lower precision, such as tf32."},
     "expect": {"metavar": "FILE", "type": Path, "help": "Known failures, which count as xfailed."},
+    "baseline": {"metavar": "B|DIR", "help": "A backend or a results folder. What it fails alike counts as xfailed."},
     "check": {"metavar": "bounds|rtol", "help": "Per-element bounds (default), or torch_npu's rule."},
     "seed": {"metavar": "N", "type": int, "help": "Seed of the input data. Default: 0."},
     "timeout": {"metavar": "SECONDS", "type": float, "help": "For one run of a kernel. Default: 60."},

@@ -17,6 +17,11 @@ def known_backends() -> list[str]:
     return [*TORCH_DEVICES, *sorted({entry.name for entry in entry_points(group=ENTRY_POINT_GROUP)})]
 
 
+def is_backend(name: str) -> bool:
+    """Whether it is a backend's name, rather than a path."""
+    return name.partition(":")[0].lower() in ("auto", *known_backends())
+
+
 def split_backends(text: str) -> list[str]:
     """`npu:0,npu:1` as two. The commas of a file's name, or of one backend's argument, stay."""
     parts = [part.strip() for part in text.split(",")]

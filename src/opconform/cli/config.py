@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from opconform.backends.names import kernels_path
+from opconform.backends.names import is_backend, kernels_path
 from opconform.engine.settings import CHECKS, Settings
 from opconform.errors import UsageError, suggest
 from opconform.language.toml import read_toml
@@ -39,6 +39,7 @@ class Config:
     operators: list[Path] = field(default_factory=list)
     shrink: bool = True
     shrink_time: str = "60s"
+    baseline: str | None = None
 
     def settings(self) -> Settings:
         """Also imports the files that register operators, which case lines and filters may name."""
@@ -60,7 +61,7 @@ class Config:
 #: For each key of a configuration file: the types that it takes, and whether it takes a list of them.
 _KEYS: dict[str, tuple[tuple[type, ...], bool]] = {
     **dict.fromkeys(("targets", "op", "dtype", "allow", "operators"), ((str,), True)),
-    **dict.fromkeys(("backend", "out", "check", "expect"), ((str,), False)),
+    **dict.fromkeys(("backend", "out", "check", "expect", "baseline"), ((str,), False)),
     **dict.fromkeys(("prec", "prec16", "timeout"), ((float, int), False)),
     **dict.fromkeys(("seed", "repeat", "jobs"), ((int,), False)),
     "shrink": ((bool,), False),
@@ -121,7 +122,7 @@ def _located(key: str, value: Any, folder: Path) -> Any:
     if key in ("out", "expect", "operators"):
         return folder / value
     is_case_file = key == "targets" and value not in SUITES and "(" not in value
-    if is_case_file or (key == "backend" and kernels_path(value)):
+    if is_case_file or (key == "backend" and kernels_path(value)) or (key == "baseline" and not is_backend(value)):
         return str(folder / value)
     return str(value) if key == "shrink-time" else value
 

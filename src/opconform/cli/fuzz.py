@@ -34,6 +34,7 @@ def fuzz(
     jobs: options.Jobs = None,
     timeout: options.Timeout = None,
     expect: options.Expect = None,
+    baseline: options.Baseline = None,
     shrink: options.Shrink = None,
     shrink_time: options.ShrinkTime = None,
 ) -> None:
@@ -54,6 +55,7 @@ def fuzz(
             jobs=jobs,
             timeout=timeout,
             expect=expect,
+            baseline=baseline,
             shrink=shrink,
             shrink_time=shrink_time,
         )

@@ -45,6 +45,12 @@ Timeout = Annotated[
 Expect = Annotated[
     Path | None, typer.Option("--expect", metavar="FILE", help="Known failures, which do not fail the run.")
 ]
+Baseline = Annotated[
+    str | None,
+    typer.Option(
+        "--baseline", metavar="B|DIR", help="A backend or a results folder. What it fails alike is inherited."
+    ),
+]
 Operators = Annotated[
     list[Path] | None,
     typer.Option("--operators", metavar="FILE", help="A Python file that registers your own operators."),

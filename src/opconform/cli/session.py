@@ -9,10 +9,12 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import replace
 from datetime import datetime, timezone
+from functools import partial
 from pathlib import Path
 
 from opconform.backends.names import kernels_path
 from opconform.backends.sources import fingerprint
+from opconform.cli.baseline import LiveBaseline, stored_baseline
 from opconform.cli.config import Config, parse_duration
 from opconform.cli.main import INTERRUPTED
 from opconform.cli.messages import warn
@@ -26,6 +28,7 @@ from opconform.errors import UsageError
 from opconform.expectations.file import Expectations
 from opconform.reports.terminal import make_console, print_header, print_report
 from opconform.reports.write import write_reports
+from opconform.results.baseline import Baseline
 from opconform.results.findings import Finding
 from opconform.results.folder import ResultsFolder
 from opconform.results.model import Result
@@ -57,6 +60,9 @@ class Session:
             warm_up(backward=any(target in (*GENERATED, "fuzz") for target in config.targets))
         self.settings = config.settings()
         self.expectations = Expectations(config.expect, warn) if config.expect else None
+        self.baseline = None if config.baseline is None else stored_baseline(config.baseline, warn)
+        if self.baseline and Path(self.baseline.name).expanduser().resolve() == config.out.resolve():
+            raise UsageError(f"{config.out} is the baseline, and this run would replace it; give --out another folder")
         self.console = make_console()
 
     def run_plan(self, plan: Plan, *, shard: tuple[int, int] | None, resume: bool) -> int:
@@ -68,8 +74,10 @@ class Session:
             self.settings = replace(self.settings, repeat=1)
         if shard:
             plan.keep_shard(*shard)
-        with closing(self._runner()) as runner:
-            info = self._describe(runner, plan.fingerprint)
+        if self.baseline and len(plan):
+            self.baseline.require_a_shared_case(plan.ids())
+        with closing(self._runner(self.config.backend)) as runner:
+            info = self._start(runner, plan.fingerprint)
             info.planned, info.shard = len(plan), list(shard) if shard else None
             with self.folder.locked():
                 summary = self._resume(info, plan) if resume and self.folder.has_run() else self._begin(info)
@@ -77,8 +85,8 @@ class Session:
 
     def run_stream(self, tasks: Iterable[Task], seconds: float) -> int:
         """Runs cases from an endless source for some time."""
-        with closing(self._runner()) as runner:
-            info = self._describe(runner, "")
+        with closing(self._runner(self.config.backend)) as runner:
+            info = self._start(runner, "")
             with self.folder.locked():
                 summary, start = self._begin(info), time.monotonic()
 
@@ -91,17 +99,25 @@ class Session:
 
                 return self._run(runner, timed(), info, summary, lambda: (time.monotonic() - start, seconds))
 
-    def _runner(self) -> Runner:
+    def _runner(self, backend: str) -> Runner:
         if self.scheduler is not None:
             from opconform.cluster.runner import ClusterRunner
 
-            return ClusterRunner(self.scheduler, self.config.backend, self.settings, warn)
-        backends, notes = resolve_backends(self.config.backend, self.settings)
+            return ClusterRunner(self.scheduler, backend, self.settings, warn)
+        backends, notes = resolve_backends(backend, self.settings)
         for note in notes:
             warn(note)
         return Pool(backends, self.settings, self.config.jobs)
 
-    def _describe(self, runner: Runner, cases: str) -> RunInfo:
+    def _start(self, runner: Runner, cases: str) -> RunInfo:
+        if (name := self.config.baseline) and self.baseline is None:
+            self.baseline = LiveBaseline(name, partial(self._runner, name), self._describe)
+        info = replace(self._describe(runner, cases), baseline=name or "")
+        if self.baseline and (obstacle := self.baseline.obstacle(info)):
+            warn(f"no failure can be compared with the baseline {name}: {obstacle}")
+        return info
+
+    def _describe(self, runner: Runner, cases: str = "") -> RunInfo:
         devices = runner.start()
         first, settings = devices[0], self.settings
         files = [*filter(None, map(kernels_path, runner.backends)), *settings.operator_paths()]
@@ -123,7 +139,7 @@ class Session:
         )
 
     def _mark(self, result: Result) -> Result:
-        result.known = None
+        result.known, result.inherited = None, False
         if self.expectations is not None:
             self.expectations.mark(result)
         return result
@@ -166,8 +182,10 @@ class Session:
                     summary.add(result)
                     if meter.is_due():
                         meter.show(progress()[0], f"{summary.total:,} cases, {summary.failures:,} failed")
-            info.complete = True
             runner.release()
+            if self.baseline and summary.checked:
+                summary = self._compare(self.baseline, info)
+            info.complete = True
             if self.expectations is not None:
                 self.expectations.conclude(info, summary)
             if summary.failures and self.config.shrink:
@@ -190,6 +208,18 @@ class Session:
         if interrupted:
             self.console.print("Interrupted. The results so far are saved; add --resume to go on.")
         return INTERRUPTED if interrupted else summary.verdict(info)[0]
+
+    def _compare(self, baseline: Baseline, info: RunInfo) -> Summary:
+        baseline.catch_up(self.folder.results)
+        baseline.require_a_shared_case(result.case for result in self.folder.results())
+
+        def marked(result: Result) -> Result:
+            if obstacle := baseline.mark(result, info):
+                info.not_compared[obstacle] = info.not_compared.get(obstacle, 0) + 1
+            return result
+
+        self.folder.repair(marked)
+        return Summary(self.folder.results())
 
     def _triage(self, runner: Runner) -> list[Finding]:
         from opconform.triage.findings import Triage

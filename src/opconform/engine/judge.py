@@ -13,7 +13,7 @@ from torch import Tensor
 from opconform.engine.settings import Settings
 from opconform.engine.verdict import Stop, Verdict, wrong
 from opconform.errors import describe_error
-from opconform.numerics.allowances import HALF_ACCUMULATE, HALF_COMPUTE, TF32
+from opconform.numerics.allowances import HALF_ACCUMULATE, HALF_COMPUTE, MEANINGS, TF32
 from opconform.numerics.compare import Comparison, Mismatch, compare, largest
 from opconform.numerics.lazy import lazy
 from opconform.numerics.precision import HALVES, precision_for
@@ -40,11 +40,6 @@ NOISE = 2.0**-30
 NEAR_ZERO = 2.0**-4
 #: TF32 disturbs most elements. An error in fewer than this share of them is something else.
 WIDESPREAD = 0.2
-_EXPLANATIONS = {
-    TF32: "TF32 or HF32 arithmetic",
-    HALF_ACCUMULATE: "intermediate values kept in half precision",
-    HALF_COMPUTE: "float32 computed in float16",
-}
 
 
 def expect(op: Op, operands: Operands) -> Expectations:
@@ -282,7 +277,7 @@ def _summary(parts: list[_Part], results: Results) -> Verdict:
     statistic = worst.mismatch and worst.mismatch.statistic
     reason = f"{result_label(name)}: {statistic or f'{count} of {elements} elements are wrong'}"
     if kind := worst.explained_by:
-        reason += f"; explained by {_EXPLANATIONS[kind]} (--allow {kind})"
+        reason += f"; explained by {MEANINGS[kind]} (--allow {kind})"
     status = Status.IMPRECISE if kind else Status.WRONG
     symptom = Symptom.STATISTICS if statistic else Symptom.VALUES
     return Verdict(

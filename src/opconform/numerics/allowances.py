@@ -11,7 +11,12 @@ from opconform.specs import select_operators
 TF32 = "tf32"
 HALF_ACCUMULATE = "half-accumulate"
 HALF_COMPUTE = "half-compute"
-KINDS = (TF32, HALF_ACCUMULATE, HALF_COMPUTE)
+MEANINGS = {
+    TF32: "TF32 or HF32 arithmetic",
+    HALF_ACCUMULATE: "intermediate values kept in half precision",
+    HALF_COMPUTE: "float32 computed in float16",
+}
+KINDS = tuple(MEANINGS)
 
 
 @dataclass(frozen=True)

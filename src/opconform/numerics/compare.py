@@ -20,6 +20,8 @@ STATISTICS_MINIMUM = 32
 GROSS_NORM, GROSS_ELEMENT = 0.2, 0.5
 #: An allowance checks too little where its bound is this share of the values, on average.
 WIDE_ALLOWANCE = 0.5
+#: A result whose error is below this share of its norm has no need of a half's wide bound, and passes.
+NEARLY_EXACT = 2.0**-6
 #: So many elements nearly always show that a bound excludes zero.
 _SAMPLE = 64
 _EXPONENT_BITS = np.int64(0x7FF0 << 48)
@@ -167,6 +169,8 @@ def _within(got: Tensor, expected: Expected, precision: Precision, spread: bool,
         reason = "the allowed precision leaves so few digits on this data that a gross error would pass too"
     else:
         return comparison
+    if precision.lenient_unit and _is_nearly_exact(got, expected.exact, rounding):
+        return comparison
     return (
         Comparison(undecided=reason, vacuous=True) if _equal(got, expected.exact, rounding).mismatch else Comparison()
     )
@@ -184,10 +188,16 @@ def _admits_zero(exact: np.ndarray, bound: np.ndarray) -> bool:
 
 def _excuses_too_much(got: Tensor, exact: Tensor, error: Bound, rounding: torch.dtype) -> bool:
     bound = torch.as_tensor(error, dtype=torch.float64).expand(got.shape)
-    bounded = bound.isfinite() & exact.isfinite() & got.isfinite()
-    if not bounded.all():
-        got, exact, bound = got[bounded], exact[bounded], bound[bounded]
-    return bool(bound.sum() > WIDE_ALLOWANCE * exact.abs().sum()) or _is_gross(got - exact, exact, rounding)
+    if not (finite := exact.to(rounding).isfinite()).all():
+        got, exact, bound = got[finite], exact[finite], bound[finite]
+    bounded = bound.isfinite()
+    is_wide = bound[bounded].sum() > WIDE_ALLOWANCE * exact[bounded].abs().sum()
+    return bool(is_wide) or _is_gross(got - exact, exact, rounding)
+
+
+def _is_nearly_exact(got: Tensor, exact: Tensor, rounding: torch.dtype) -> bool:
+    error = got - exact
+    return bool(error.norm() < NEARLY_EXACT * exact.norm()) and not _is_gross(error, exact, rounding)
 
 
 def _largest_ratio(error: np.ndarray, bound: np.ndarray) -> float:

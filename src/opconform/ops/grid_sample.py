@@ -14,7 +14,7 @@ from opconform.cases.model import Arguments, Shape
 from opconform.numerics.compare import same_values
 from opconform.numerics.expected import Expected
 from opconform.numerics.lazy import lazy
-from opconform.numerics.precision import Precision
+from opconform.numerics.precision import Precision, precision_for
 from opconform.ops.base import OUTPUT, Evaluation, Expectations, Op, Operands
 from opconform.ops.blocks import Block, cut
 from opconform.ops.filters import CUBIC, LINEAR, cubic_slope
@@ -25,6 +25,7 @@ from opconform.ops.resize import SURE_WEIGHT
 LOST = 0.25
 #: The largest second derivative of the cubic filter.
 CUBIC_CURVATURE = 4.5
+_OTHER_PIXEL = "it read another pixel, as a coordinate in half precision may, and so may a fault"
 
 
 class GridSample(Op):
@@ -64,12 +65,18 @@ class GridSample(Op):
 
 
 def _either_neighbour(run: Evaluation, got: Tensor, precision: Precision) -> Expected:
+    right = _is_a_neighbour(run, got, precision_for(precision.dtype))
+    may_be_right = precision.lenient_unit and _is_a_neighbour(run, got, precision).all()
+    return Expected(
+        torch.where(right, got.double(), run.results[OUTPUT]), undecided=_OTHER_PIXEL if may_be_right else None
+    )
+
+
+def _is_a_neighbour(run: Evaluation, got: Tensor, precision: Precision) -> Tensor:
     taps = _Taps(run, precision)
     inside = taps.combine([axis.inside.double() for axis in taps.axes])[:, None] > 0
     candidates = torch.where(inside, taps.gather(run.args["input"]), 0)
-    values = got.double().flatten(2)
-    right = same_values(candidates, values[..., None]).any(-1) | taps.lost
-    return Expected(torch.where(right.view(got.shape), got.double(), run.results[OUTPUT]))
+    return (same_values(candidates, got.double().flatten(2)[..., None]).any(-1) | taps.lost).view(got.shape)
 
 
 class _Axis(NamedTuple):
@@ -89,6 +96,16 @@ def _reflect(position: Tensor, size: int, align_corners: bool) -> Tensor:
     low, span = (0.0, size - 1) if align_corners else (-0.5, size)
     folded = span - ((position - low).remainder(2 * span) - span).abs() + low if span else position * 0
     return folded.clamp(0, size - 1)
+
+
+def _half_doubt(coordinate: Tensor, grid: Tensor, size: int, padding: str, p: Precision) -> Tensor:
+    """What a coordinate loses if each step to it is rounded to half: a shift and a scaling, in either order."""
+    shifted, scaled = coordinate.abs() + 0.5, grid.abs() * (size / 2)
+    doubt = p.lenient_unit * (
+        shifted + shifted.maximum(scaled) + coordinate.abs() * (2 if padding == "reflection" else 1)
+    )
+    far_outside = (coordinate + doubt < -2) | (coordinate - doubt > size + 1)
+    return doubt if padding == "reflection" else doubt.masked_fill_(far_outside, 0)
 
 
 class _Taps:
@@ -112,6 +129,9 @@ class _Taps:
         if padding != "reflection":  # far outside, it no longer matters where
             extent = extent.clamp(max=4 * size + 16)
         doubt = (2 * p.unit * (extent + 2)).masked_fill_(exact, 0)
+
+        if p.lenient_unit:
+            doubt += _half_doubt(coordinate, grid, size, padding, p)
 
         def padded(position: Tensor) -> Tensor:
             if padding == "reflection":
@@ -214,5 +234,7 @@ class _Taps:
             return 0.0
         step = torch.zeros_like(grid)
         step[..., column] = 16 * self.precision.unit * (grid[..., column].abs() + 2)
+        if self.precision.lenient_unit:
+            step[..., column] += (2 * axis.doubt / max(self.sizes[position] - self.align, 1)).view(grid.shape[:-1])
         sides = (self.run.changed(grid=grid + sign * step)["grid"] - self.run.results["grid"] for sign in (-1, 1))
         return torch.maximum(*(side[..., column].abs() for side in sides)).flatten(1) * on_kink

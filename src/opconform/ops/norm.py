@@ -109,10 +109,18 @@ class _Groups:
         drift = torch.where(std < 2 * u * n * mean, u * n / 2, 0.0)
         d_mean = u * (4 + math.sqrt(n)) * self.mean_size + (drift + p.lenient_unit) * mean
         d_variance = self._sum_unit(p) * self.variance + d_mean.square() + 4 * u * mean * std + n * p.tiny
-        rho = d_variance * self.r.square() / 2 + 4 * u + p.lenient_unit
+        rho = d_variance * self.r.square() / 2 + 4 * u
+        if p.lenient_unit:
+            rho += self._half_statistics(p)
         rho = p.unless_overflow(rho, (self.variance + mean.square()) * n)
         dz = self.r * (d_mean + 2 * u * (self.x.abs() + mean) + n * p.tiny) + self.z * rho
         return rho, dz
+
+    def _half_statistics(self, p: Precision) -> Tensor:
+        """The relative error of r where eps, the variance, r and the normalised values are each rounded to half."""
+        # A small eps is subnormal in float16, or zero. Where the variance does not outweigh that, r may be anything.
+        share = p.lenient_tiny * self.r.square()
+        return torch.where(share < 1 / 2, share + p.lenient_tiny / self.r + 3 * p.lenient_unit, torch.inf)
 
     def shaped(self, error: Any, name: str, p: Precision) -> Tensor:
         return error(p).reshape(self.run.results[name].shape)

@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
-from opconform.reports.text import SIMULATED, printable
-from opconform.results.findings import Finding
+import math
+
+from opconform.numerics.allowances import MEANINGS
+from opconform.reports.text import SIMULATED, describe_failure, plural, printable
+from opconform.results.findings import NOT_EXPLAINED, Finding
+from opconform.results.model import OF_VALUES, Result
 from opconform.results.run_info import RunInfo
+from opconform.results.summary import Summary
 
 LINE_LENGTH = 300
 
@@ -39,9 +44,25 @@ def regression_notes(info: RunInfo) -> list[str]:
     return [f"Regressed: {one_line(each)}" for each in info.regressions]
 
 
+def baseline_notes(info: RunInfo) -> list[str]:
+    return [
+        one_line(f"{plural(count, 'failure')} cannot be compared with the baseline {info.baseline}: {reason}.")
+        for reason, count in info.not_compared.items()
+    ]
+
+
+def precision_notes(summary: Summary) -> list[str]:
+    return [
+        f"{count:,} imprecise result{'s are of one kind' if count > 1 else ' is'}, {MEANINGS[kind]}: "
+        f"--allow {kind} accepts {'them' if count > 1 else 'it'}."
+        for kind, count in summary.precisions.most_common()
+        if kind in MEANINGS
+    ]
+
+
 def caveats(info: RunInfo, total: int) -> list[str]:
     """What a reader must know before trusting the verdict."""
-    notes = [SIMULATED] * info.simulated + gaps(info, total) + regression_notes(info)
+    notes = [SIMULATED] * info.simulated + gaps(info, total) + regression_notes(info) + baseline_notes(info)
     if info.shard and info.shard[1] > 1:
         notes.append(f"This is only shard {info.shard[0]} of {info.shard[1]}.")
     return notes
@@ -54,6 +75,7 @@ def run_facts(info: RunInfo) -> dict[str, str]:
         "Versions": ", ".join(
             f"{name} {each}" for name, each in {**info.versions, "opconform": info.opconform}.items()
         ),
+        "Baseline": info.baseline,
         "Allowed": ", ".join(info.allow) or "no lower precision",
         "Switches": ", ".join(f"{name}={value}" for name, value in info.switches.items()),
         "Check": f"{info.check}, seed {info.seed}",
@@ -62,7 +84,9 @@ def run_facts(info: RunInfo) -> dict[str, str]:
 
 
 def explanation(finding: Finding) -> list[tuple[str, str]]:
+    worst = finding.worst_result if finding.worst_case != finding.case else None
     rows = [
+        ("Worst", worst and f"{worst.case}\n{clipped(describe_failure(worst), 2 * LINE_LENGTH)}"),
         *(("Needs", each) for each in finding.needs),
         ("Any", ", ".join(finding.irrelevant)),
         ("Where", finding.where),
@@ -72,5 +96,28 @@ def explanation(finding: Finding) -> list[tuple[str, str]]:
     return [(label, text) for label, text in rows if text]
 
 
+def extent(finding: Finding) -> str:
+    """How many cases it has, and how large their error is."""
+    cases = (
+        f"explains {plural(finding.cases, 'case')}"
+        if finding.explained
+        else f"{plural(finding.cases, 'case')} {NOT_EXPLAINED}"
+    )
+    worst = finding.worst_result or finding.result
+    return f"{cases}, with errors up to {error_share(worst)}" if worst.symptom in OF_VALUES else cases
+
+
+def error_share(result: Result) -> str:
+    error = result.relative_error
+    return "NaN or infinity" if math.isinf(error) else f"{100 * error:.3g}%" if error >= 1e-4 else f"{error:.1e}"
+
+
 def unexplained_failures(failures: int, findings: list[Finding]) -> int:
-    return max(0, failures - sum(finding.cases for finding in findings if finding.result.known is None))
+    explaining = (each for each in findings if each.explained and each.result.known is None)
+    return max(0, failures - sum(each.cases for each in explaining))
+
+
+def count_findings(failures: int, findings: list[Finding]) -> str:
+    left = unexplained_failures(failures, findings)
+    found = f"{plural(sum(each.explained for each in findings), 'finding')}, worst first"
+    return found + f"; {plural(left, 'failure')} {NOT_EXPLAINED}" * bool(left)

@@ -40,9 +40,7 @@ def _errors_of_the_run(info: RunInfo, summary: Summary) -> list[tuple[str, str, 
 
 def write_junit(file: IO[str], info: RunInfo, summary: Summary, results: Iterable[Result]) -> None:
     """Streams `results`, which `summary` has already counted."""
-    failures = sum(
-        summary.counts[status] - summary.known_by_status[status] for status in (Status.WRONG, Status.IMPRECISE)
-    )
+    failures = summary.failures_of(Status.WRONG) + summary.failures_of(Status.IMPRECISE)
     errors = summary.failures - failures + summary.counts[Status.INVALID]
     skipped = summary.total - summary.counts[Status.PASS] - failures - errors
     whole_run = _errors_of_the_run(info, summary)
@@ -62,7 +60,9 @@ def write_junit(file: IO[str], info: RunInfo, summary: Summary, results: Iterabl
             file.write(f"{head}/>\n")
             continue
         known = "" if result.known is None else f"expected failure ({result.known}); "
-        message = attribute(f"{known}{result.status}: {result.reason}")
+        message = attribute(
+            f"{known}{'inherited from the baseline; ' * result.inherited}{result.status}: {result.reason}"
+        )
         body = f"{describe_failure(result)}\n{rerun_command(result.case, info)}" if result.status.fails else ""
         file.write(f'{head}><{tag} type="{result.status}" message={message}>{escape(body)}</{tag}></testcase>\n')
     for claim, kind, message in whole_run:

@@ -7,7 +7,15 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import IO
 
-from opconform.reports.facts import caveats, explanation, one_line, run_facts, unexplained_failures
+from opconform.reports.facts import (
+    caveats,
+    explanation,
+    extent,
+    one_line,
+    precision_notes,
+    run_facts,
+    unexplained_failures,
+)
 from opconform.reports.text import describe_failure, plural, rerun_command
 from opconform.results.findings import Finding
 from opconform.results.merge import script_path
@@ -44,10 +52,12 @@ def write_markdown(
     blocks = [
         f"## {('✅', '❌', '⚠️')[status]} opconform: {verdict}",
         *(f"> **{text(note)}**" for note in caveats(info, summary.total)),
+        *map(text, precision_notes(summary)),
         "\n".join(f"- **{name}:** {text(value)}" for name, value in facts.items()),
-        *_section("Findings", [_finding(each, info) for each in findings]),
+        *_section("Findings, worst first", [_finding(each, info) for each in findings]),
         *_failures(summary, findings),
         *_section("Known failures", [f"{plural(count, 'case')}: {text(why)}" for why, count in known.most_common()]),
+        *_section("Inherited from the baseline", [f"{n:,} {name}" for name, n in summary.inherited_by_status.items()]),
         *_section("Stale expectations, which no longer match a failure", list(map(code, info.stale_expectations))),
         *_section("Not checked", _unchecked(summary)),
         *_operators(summary),
@@ -66,7 +76,7 @@ def _section(heading: str, items: Sequence[str], total: int = 0) -> Iterator[str
 def _finding(finding: Finding, info: RunInfo) -> str:
     result = finding.result
     lines = [
-        f"**{result.status}** {code(finding.case)} explains {plural(finding.cases, 'case')}",
+        f"**{result.status}** {code(finding.case)} {extent(finding)}",
         text(describe_failure(result)),
         *(f"{label}: {text(value)}" for label, value in explanation(finding)),
         *([] if result.known is None else [f"Known: {text(result.known)}"]),
@@ -79,7 +89,7 @@ def _finding(finding: Finding, info: RunInfo) -> str:
 def _failures(summary: Summary, findings: list[Finding]) -> Iterable[str]:
     if not (total := unexplained_failures(summary.failures, findings)):
         return ()
-    explained = {case for finding in findings for case in finding.members}
+    explained = {case for finding in findings if finding.explained for case in finding.members}
     examples = [each for status in Status if status.fails for each in summary.examples[status]]
     items = [
         f"**{each.status}** {code(each.case)}: {text(describe_failure(each))}"

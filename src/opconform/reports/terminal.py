@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import shlex
 from collections import Counter
 from collections.abc import Sequence
@@ -13,19 +14,33 @@ from rich.table import Table
 from rich.text import Text
 
 from opconform.cases.vocabulary import DTYPES
-from opconform.reports.facts import regression_notes
+from opconform.reports.facts import (
+    baseline_notes,
+    clipped,
+    count_findings,
+    explanation,
+    extent,
+    one_line,
+    precision_notes,
+    regression_notes,
+)
 from opconform.reports.text import SIMULATED, describe_failure, failure_note, plural, printable, rerun_command
 from opconform.results.findings import Finding
+from opconform.results.folder import HTML
+from opconform.results.harm import Harm
 from opconform.results.model import Status
 from opconform.results.run_info import RunInfo
 from opconform.results.summary import EXAMPLES, Summary
 
 #: Up to this many failures are listed one by one, even beside the findings that explain them.
 FEW = 10
+#: So many findings are shown in full, and so many more on a line each.
+IN_FULL, IN_BRIEF = 5, 10
+REASON_LENGTH, BRIEF_LENGTH = 1000, 120
 #: Lines of reasons for unchecked cases.
 UNCHECKED_LINES = 12
 PIPED_WIDTH = 160
-CAPTION = "Cases passed, or passed/total; ! marks failures. Then what the checked cases covered."
+CAPTION = "Cases passed, or passed/total; ! marks failures that fail the run. Then what the checked cases covered."
 
 
 def make_console(*, stderr: bool = False) -> Console:
@@ -52,8 +67,8 @@ def print_report(console: Console, info: RunInfo, summary: Summary, findings: Se
     _print_unchecked(console, summary)
     if not findings or summary.failures <= FEW:
         _print_failures(console, info, summary, skip={finding.case for finding in findings})
-    for finding in findings:
-        _print_finding(console, info, finding, folder)
+    if findings:
+        _print_findings(console, info, summary, findings, folder)
     for result in summary.examples[Status.INVALID]:
         console.print(printable(f"\n{result.origin}: {result.case}\n  invalid: {result.reason}"), style="red")
     for pattern in info.stale_expectations[:FEW]:
@@ -64,6 +79,11 @@ def print_report(console: Console, info: RunInfo, summary: Summary, findings: Se
         console.print(f"These cases did not reach {plural(unreached, 'expectation')}; see run.json.", style="dim")
     for note in regression_notes(info):
         console.print(note, style="red")
+    if summary.inherited:
+        statuses = ", ".join(f"{count:,} {status}" for status, count in summary.inherited_by_status.most_common())
+        console.print(printable(f"\nInherited from the baseline {info.baseline}: {statuses}."), style="magenta")
+    if notes := [*baseline_notes(info), *precision_notes(summary), *_next_steps(info, summary, findings, folder)]:
+        console.print(printable("\n" + "\n".join(notes)), style="yellow")
     code, verdict = summary.verdict(info)
     counts = ", ".join(f"{count:,} {status}" for status, count in summary.count_table().items())
     console.print(
@@ -81,17 +101,16 @@ def _counts_table(summary: Summary) -> Table:
     for heading in (*dtypes, "backward", "layouts", "modes"):
         table.add_column(heading, justify="right", no_wrap=True)
     for op, coverage in sorted(summary.coverage.items()):
-        cells = [_cell(summary.cells.get((op, dtype))) for dtype in dtypes]
+        cells = [_cell(summary.cells.get((op, dtype)), failed=(op, dtype) in summary.failing_cells) for dtype in dtypes]
         exercised = (coverage.backward, len(coverage.layouts), len(coverage.modes))
         table.add_row(Text(printable(op)), *cells, *(str(count or "") for count in exercised))
     return table
 
 
-def _cell(counts: Counter[Status] | None) -> Text:
+def _cell(counts: Counter[Status] | None, *, failed: bool) -> Text:
     if not counts:
         return Text()
     passed, total = counts[Status.PASS], sum(counts.values())
-    failed = any(status.fails for status in counts)
     if passed == total:
         return Text(str(total), "green")
     return Text(f"{passed}/{total}{'!' * failed}", "red" if failed else "yellow")
@@ -116,7 +135,8 @@ def _print_unchecked(console: Console, summary: Summary) -> None:
 
 
 def _print_failures(console: Console, info: RunInfo, summary: Summary, skip: set[str]) -> None:
-    failures = [result for status in Status if status.fails for result in summary.examples[status]][:EXAMPLES]
+    examples = (result for status in Status if status.fails for result in summary.examples[status])
+    failures = sorted(examples, key=Harm.of)[:EXAMPLES]
     for result in failures:
         if result.case not in skip:
             _print_note(console, f"{failure_note(result)}\nagain:  {rerun_command(result.case, info)}")
@@ -124,19 +144,48 @@ def _print_failures(console: Console, info: RunInfo, summary: Summary, skip: set
         console.print(f"\n... and {plural(summary.failures - len(failures), 'more failure')}, in results.jsonl")
 
 
-def _print_finding(console: Console, info: RunInfo, finding: Finding, folder: Path) -> None:
-    lines = [f"{finding.result.status.upper()}  {finding.case}    explains {plural(finding.cases, 'case')}"]
-    lines.append(describe_failure(finding.result))
-    parts = {
-        "needs": "; ".join(finding.needs),
-        "any": ", ".join(finding.irrelevant),
-        "where": finding.where,
-        "looks": finding.looks,
-        "note": "; ".join(finding.notes),
-        "again": rerun_command(finding.case, info),
-        "script": finding.repro and shlex.join(["python", str(folder / finding.repro)]),
-    }
-    _print_note(console, "\n".join(lines + [f"{label + ':':<8}{text}" for label, text in parts.items() if text]))
+def _print_findings(
+    console: Console, info: RunInfo, summary: Summary, findings: Sequence[Finding], folder: Path
+) -> None:
+    console.print(f"\n{count_findings(summary.failures, list(findings))}.", style="bold")
+    for number, finding in enumerate(findings[:IN_FULL], 1):
+        _print_finding(console, info, number, finding, folder)
+    if findings[IN_FULL:]:
+        console.print()
+    for number, finding in enumerate(findings[IN_FULL : IN_FULL + IN_BRIEF], IN_FULL + 1):
+        line = (
+            f"{number}. {finding.result.status.upper()}  {one_line(finding.summary, BRIEF_LENGTH)} ({extent(finding)})"
+        )
+        console.print(line, style="red")
+    if rest := findings[IN_FULL + IN_BRIEF :]:
+        harms = ", ".join(f"{count} {harm}" for harm, count in Counter(str(each.harm) for each in rest).items())
+        console.print(f"... and {len(rest)} more: {harms}")
+
+
+def _print_finding(console: Console, info: RunInfo, number: int, finding: Finding, folder: Path) -> None:
+    lines = [f"{number}. {finding.result.status.upper()}  {finding.case}    {extent(finding)}"]
+    lines.append(clipped(describe_failure(finding.result), REASON_LENGTH))
+    parts = [(label.lower(), text.replace("\n", "\n" + " " * 8)) for label, text in explanation(finding)]
+    parts.append(("again", rerun_command(finding.case, info)))
+    parts += [("script", shlex.join(["python", str(folder / finding.repro)]))] if finding.repro else []
+    for label, rows in itertools.groupby(parts, key=lambda part: part[0]):
+        lines.append(f"{label + ':':<8}{'; '.join(text for _, text in rows)}")
+    _print_note(console, "\n".join(lines))
+
+
+def _next_steps(info: RunInfo, summary: Summary, findings: Sequence[Finding], folder: Path) -> list[str]:
+    steps = []
+    if findings:
+        first = findings[0]
+        command = shlex.join(["python", str(folder / first.repro)]) if first.repro else rerun_command(first.case, info)
+        steps.append(f"Start with finding 1: {command}")
+    if not all(each.explained for each in findings):
+        steps.append("To explain the rest, run it again with --resume and a longer --shrink-time.")
+    if summary.failures > FEW:
+        if not info.baseline and info.backend != "cpu":
+            steps.append("To set aside what torch's own kernels get wrong too, add --baseline cpu.")
+        steps.append(f"Every failure is in {folder / HTML}")
+    return steps
 
 
 def _print_note(console: Console, note: str) -> None:

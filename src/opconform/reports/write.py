@@ -8,6 +8,7 @@ from opconform.reports.census import Census
 from opconform.reports.html import write_html
 from opconform.reports.junit import write_junit
 from opconform.reports.markdown import write_markdown
+from opconform.results.findings import worst_first
 from opconform.results.folder import HTML, JUNIT, MARKDOWN, ResultsFolder
 from opconform.results.run_info import RunInfo
 from opconform.results.summary import Summary
@@ -15,7 +16,7 @@ from opconform.results.summary import Summary
 
 def write_reports(folder: ResultsFolder, info: RunInfo, summary: Summary) -> None:
     """`summary` has counted the folder's results, and its findings are stored. The journal is read once."""
-    findings = folder.findings()
+    findings = worst_first(folder.findings())  # earlier releases stored them by their counts
     # The page's cases wait on disk, so that its top, which needs their totals, can come first and show first.
     with folder.replacing(HTML) as page, TemporaryFile("w+", encoding="utf-8", dir=folder.path) as rows:
         census = Census(rows, findings)

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import re
 
+from opconform.cases.vocabulary import DTYPE_SPELLINGS
+from opconform.specs import SPECS
+
 _OUR_WORDS = re.compile(r"^call \d+ of \d+: |, on run \d+ of the same call.*$", re.DOTALL)
 #: A status code is kept, since it may be all that tells one error from another.
 _NUMBER = re.compile(
@@ -12,12 +15,23 @@ _NUMBER = re.compile(
     re.IGNORECASE,
 )
 _NUMBERS = re.compile(r"#(?:, ?#)*,?(?=[\])])")
+#: The rest of a long text is a trace or a log.
+CAUSE_WORDS = 60
+_WORD = re.compile(r"(?:code|status|errno|error)(?: is)?[ :=]*-?\d+|/\S+|\w+", re.IGNORECASE)
+_VARYING = re.compile(r"/.*|true|false|none|\w*\d\w*")
 
 
 def gist(reason: str) -> str:
     """On one line, with `#` for each number or list of numbers. It holds no `*`, which patterns use."""
     text = " ".join(_OUR_WORDS.sub("", reason).replace("*", "#").split())
     return _NUMBERS.sub("#", _NUMBER.sub(lambda match: match["code"] or "#", text))
+
+
+def cause(reason: str) -> str:
+    """The gist's words, without those that one fault changes with the operator, the dtype or the machine."""
+    words = _WORD.findall(gist(reason).lower())
+    kept = [word for word in words if not (word in SPECS or word in DTYPE_SPELLINGS or _VARYING.fullmatch(word))]
+    return " ".join(kept[:CAUSE_WORDS])
 
 
 def is_like(pattern: str, reason: str) -> bool:

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from opconform.results.model import Result
+from opconform.results.harm import Harm, error_size
+from opconform.results.model import Result, Status
+
+NOT_EXPLAINED = "not explained"
 
 
 @dataclass
@@ -49,17 +54,42 @@ class Finding:
     patterns: list[dict[str, Any]] = field(default_factory=list)
     #: The ids of the cases that it explains.
     members: list[str] = field(default_factory=list)
+    #: The member with the largest error, and how it fails. Earlier releases stored neither.
+    worst_case: str | None = None
+    worst_result: Result | None = None
+    #: If not, its cases only look alike: there was no time to test whether they have one cause.
+    explained: bool = True
+
+    @property
+    def harm(self) -> Harm:
+        return min(Harm.of(each) for each in (self.result, self.worst_result) if each)
+
+    @property
+    def largest_error(self) -> float:
+        return error_size(self.worst_result or self.result)
 
     def to_json(self) -> dict[str, Any]:
-        return {**vars(self), "result": self.result.to_json(), "picture": self.picture and vars(self.picture)}
+        results = {"result": self.result.to_json(), "worst_result": self.worst_result and self.worst_result.to_json()}
+        return {**vars(self), **results, "picture": self.picture and vars(self.picture), "harm": str(self.harm)}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Finding:
         """Raises KeyError, TypeError or ValueError for an object that is no finding."""
         finding = cls(**{each.name: data[each.name] for each in fields(cls) if each.name in data})
         finding.result = Result.from_json(data["result"])
+        finding.worst_result = Result.from_json(data["worst_result"]) if data.get("worst_result") else None
         finding.picture = Picture(**data["picture"]) if data.get("picture") else None
         grids = (finding.picture.got, finding.picture.expected, finding.picture.excess) if finding.picture else ()
         for value in (cell for grid in grids for row in grid for cell in row):
             float(value)
         return finding
+
+
+def harm_order(finding: Finding) -> tuple[object, ...]:
+    """Within one kind of harm, the order of magnitude of the error decides, and then the number of cases."""
+    magnitude = round(math.log10(min(finding.largest_error, 1) or 1e-30))
+    return finding.harm, finding.result.status is Status.IMPRECISE, not finding.explained, -magnitude, -finding.cases
+
+
+def worst_first(findings: Iterable[Finding]) -> list[Finding]:
+    return sorted(findings, key=harm_order)

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from opconform.errors import UsageError
-from opconform.results.findings import Finding
+from opconform.results.error_text import cause
+from opconform.results.findings import Finding, worst_first
 from opconform.results.folder import REPRO, ResultsFolder
 from opconform.results.gate import summed
-from opconform.results.model import Result
+from opconform.results.harm import worst_of
+from opconform.results.model import Result, Status
 from opconform.results.run_info import RunInfo
 from opconform.results.summary import Summary
 
@@ -91,7 +94,13 @@ def choose_parts(parts: Sequence[Part], warn: Callable[[str], None]) -> list[Par
 def _thoroughness(part: Part) -> tuple[int, ...]:
     """The reddest sorts first, and then the most thorough."""
     summary = part.summary
-    return -summary.failures, -len(part.info.regressions), -summary.known, -summary.checked, -summary.total
+    return (
+        -summary.failures,
+        -len(part.info.regressions),
+        -summary.known - summary.inherited,
+        -summary.checked,
+        -summary.total,
+    )
 
 
 def merge(parts: Sequence[Part], out: ResultsFolder, warn: Callable[[str], None]) -> tuple[RunInfo, Summary]:
@@ -146,6 +155,8 @@ def _merged_info(parts: Sequence[Part]) -> RunInfo:
         expected_support=next((info.expected_support for info in infos if info.expected_support), {}),
         tallies=summed(tally for info in infos for tally in info.tallies),
         failed_start=next((info.failed_start for info in infos if info.failed_start), ""),
+        baseline=", ".join(dict.fromkeys(info.baseline for info in infos if info.baseline)),
+        not_compared=dict(sum((Counter(info.not_compared) for info in infos), Counter())),
         started=min(info.started for info in infos),
         seconds=round(sum(info.seconds for info in infos), 2),
     )
@@ -172,21 +183,28 @@ def _merged_findings(parts: Sequence[Part], warn: Callable[[str], None]) -> tupl
                 path = path.replace("/", f"/finding{len(findings) + 1}_")
             scripts[path] = script
         patterns = [pattern for finding, _ in group for pattern in finding.patterns]
+        worst = worst_of(finding.worst_result or finding.result for finding, _ in group)
         merged = replace(
             best,
             repro=path,
+            worst_case=worst.case,
+            worst_result=worst,
             cases=sum(finding.cases for finding, _ in group),
             members=[case for finding, _ in group for case in finding.members],
             patterns=[pattern for at, pattern in enumerate(patterns) if pattern not in patterns[:at]],
         )
         findings.append(merged)
-    return sorted(findings, key=lambda finding: -finding.cases), scripts
+    return worst_first(findings), scripts
 
 
 def _same_fault(one: Finding, other: Finding) -> bool:
-    """They fail in the same way, and shrank to one case or have one explanation."""
-    kinds = [(f.result.op, f.result.status, f.result.symptom, f.result.tensor) for f in (one, other)]
+    """One lower precision explains both; or they fail in one way, and shrank to one case or have one explanation."""
+    if one.result.precision and one.explained and other.explained:
+        return one.result.precision == other.result.precision
+    kinds = [(f.result.op, f.result.status, f.result.symptom, f.result.tensor, f.explained) for f in (one, other)]
     explanations = [(sorted(f.needs), sorted(f.irrelevant), f.where, f.looks) for f in (one, other)]
+    if one.result.status is Status.ERROR and cause(one.result.reason or "") != cause(other.result.reason or ""):
+        return False
     return kinds[0] == kinds[1] and (one.case == other.case or (bool(one.needs) and explanations[0] == explanations[1]))
 
 

@@ -119,6 +119,8 @@ class Result:
     also: list[str] | None = None
     #: The largest error in any wrong result, as a share of that result's largest value: at most 2, or infinite.
     error: float | None = None
+    #: Whether the baseline fails this case in the same way.
+    inherited: bool = False
 
     @classmethod
     def of(cls, case: Case, status: Status, reason: str | None = None, **details: Any) -> Result:
@@ -138,7 +140,14 @@ class Result:
 
     @property
     def fails_run(self) -> bool:
-        return self.status.fails and self.known is None
+        return self.status.fails and self.known is None and not self.inherited
+
+    @property
+    def precision(self) -> str | None:
+        """For an imprecise result, what `--allow` takes to accept it."""
+        if self.status is not Status.IMPRECISE:
+            return None
+        return (self.reason or "").partition("--allow ")[2].partition(")")[0] or None
 
     @property
     def relative_error(self) -> float:
@@ -195,7 +204,7 @@ _TYPES: dict[str, Any] = {
     **dict.fromkeys(("closeness", "device_seconds"), int | float | None),
     "formats": dict | None,
     "also": list | None,
-    "backward": bool,
+    **dict.fromkeys(("backward", "inherited"), bool),
 }
 
 

@@ -52,6 +52,9 @@ class RunInfo:
     regressions: list[str] = field(default_factory=list)
     #: Why a later run in this folder did not start. These results are then no verdict on the backend as it is now.
     failed_start: str = ""
+    #: What `--baseline` was, and how many failures could not be compared with it, by the reason.
+    baseline: str = ""
+    not_compared: dict[str, int] = field(default_factory=dict)
 
     def find_regressions(self, support: Support) -> None:
         self.regressions = regressions(Support.from_json(self.expected_support), support, self.tallies)

@@ -35,6 +35,12 @@ class Summary:
         self.counts: Counter[Status] = Counter()
         #: Failures that an expectations file accounts for.
         self.known_by_status: Counter[Status] = Counter()
+        #: Other failures that the baseline shares.
+        self.inherited_by_status: Counter[Status] = Counter()
+        #: The imprecise results that fail the run, by what `--allow` takes to accept them.
+        self.precisions: Counter[str] = Counter()
+        #: Each operator and dtype with a failure that fails the run.
+        self.failing_cells: set[tuple[str, str]] = set()
         self.cells: dict[tuple[str, str], Counter[Status]] = defaultdict(Counter)
         self.coverage: dict[str, Coverage] = defaultdict(Coverage)
         self.examples: dict[Status, list[Result]] = defaultdict(list)
@@ -54,8 +60,13 @@ class Summary:
         self.cells[result.op, result.dtype][status] += 1
         if result.known is not None:
             self.known_by_status[status] += 1
+        elif result.inherited:
+            self.inherited_by_status[status] += 1
         elif status is not Status.PASS and len(self.examples[status]) < EXAMPLES:
             self.examples[status].append(result)
+        if result.fails_run:
+            self.failing_cells.add((result.op, result.dtype))
+            self.precisions.update(filter(None, [result.precision]))
         if not status.checked:
             key = (status, result.reason or "")
             coverage.unchecked[
@@ -78,6 +89,10 @@ class Summary:
         return sum(self.known_by_status.values())
 
     @property
+    def inherited(self) -> int:
+        return sum(self.inherited_by_status.values())
+
+    @property
     def checked(self) -> int:
         return sum(count for status, count in self.counts.items() if status.checked)
 
@@ -89,7 +104,10 @@ class Summary:
     @property
     def failures(self) -> int:
         """Those that fail the run."""
-        return sum(count for status, count in self.counts.items() if status.fails) - self.known
+        return sum(self.failures_of(status) for status in self.counts if status.fails)
+
+    def failures_of(self, status: Status) -> int:
+        return self.counts[status] - self.known_by_status[status] - self.inherited_by_status[status]
 
     def count_table(self) -> dict[str, int]:
         return {status.value: self.counts[status] for status in Status if self.counts[status]}
@@ -101,7 +119,9 @@ class Summary:
         if invalid := self.counts[Status.INVALID]:
             return 2, f"Bad input: the CPU reference rejects {invalid:,} of the cases."
         if self.failures:
-            return 1, f"The backend does not conform: {self.failures:,} of {self.checked:,} checked cases failed."
+            shared = f" Another {self.inherited:,} fail on the baseline too." * bool(self.inherited)
+            failed = f"{self.failures:,} of {self.checked:,} checked cases failed"
+            return 1, f"The backend does not conform: {failed}.{shared}"
         if info.regressions:
             return 1, "The backend has regressed: it does worse than its expectations file records."
         if not self.checked_anything:
@@ -111,6 +131,10 @@ class Summary:
         if not info.complete or self.total < info.planned:
             return 2, f"No verdict: the run is incomplete, with {self.total:,} of {info.planned:,} results."
         limits = limits_of(self.support, self.total - self.checked, self.total)
+        if self.inherited:
+            known = f", and {self.known:,} failed as expected" * bool(self.known)
+            shared = f"{self.inherited:,} fail on the baseline too{known}"
+            return 0, f"No failure of its own in {self.checked:,} checked cases; {shared}.{limits}"
         if self.known:
             return 0, f"No new failure in {self.checked:,} checked cases; {self.known:,} failed as expected.{limits}"
         return 0, f"The backend conforms on {self.checked:,} checked case{'s' * (self.checked != 1)}.{limits}"

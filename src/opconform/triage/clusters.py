@@ -2,32 +2,49 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from opconform.cases.model import Call, Case
 from opconform.expectations.conditions import Condition
+from opconform.results.harm import error_size
 from opconform.results.model import Result, Status, Symptom
 from opconform.specs.features import BACKWARD, DTYPE, features
 from opconform.triage.explain import Explanation
-from opconform.triage.probe import Kind
 from opconform.triage.shrink import simplicity
+from opconform.triage.ways import Kind
 
 #: One fault can show in any of these ways, depending on the case.
 _RELATED = {Symptom.VALUES, Symptom.SHAPE}
 #: Marks that a small case may need only to make the fault visible.
 _INCIDENTAL = ("data", "large ", "dtype")
+#: An example with an error of this size stands for its fault before a smaller one with less.
+GROSS_ERROR = 0.005
 
 
 @dataclass
 class Failure:
     result: Result
     case: Case
+    #: The case without the triggers of known faults, or in a wider dtype, where it still fails so.
+    rest: Failure | None = None
+    #: The first rule whose trigger was taken out of it, and all those that it was tested against.
+    presumed: Rule | None = None
+    ruled_out: list[Rule] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.kind = Kind.of(self.result)
         self.call: Call = self.result.suspects(self.case)[-1]
         self.features = features(self.call)
+
+    @property
+    def current(self) -> Failure:
+        return self.rest or self
+
+    @property
+    def may_need_history(self) -> bool:
+        return len(self.case.calls) > 1 or self.result.attempt is not None
 
 
 @dataclass
@@ -41,22 +58,38 @@ class Example:
     #: Whether the experiments came to an end, so that the conditions can be trusted with other cases.
     settled: bool = False
 
+    @property
+    def kind(self) -> Kind:
+        return Kind.of(self.result)
 
-@dataclass
+    @property
+    def keeps_state(self) -> bool:
+        return bool(self.explanation.marks & {"state", "luck"})
+
+
+@dataclass(eq=False)
 class Rule:
-    """Which failures one example accounts for, without running them again."""
+    """Which failures of one operator an example may account for, and those that it was shown to."""
 
+    example: Example
     op: str
     kind: Kind
-    conditions: dict[str, Condition]
-    specific: bool
+    conditions: dict[str, Condition] = field(default_factory=dict)
     members: list[Failure] = field(default_factory=list)
 
-    def covers(self, failure: Failure) -> bool:
+    def selects(self, failure: Failure) -> bool:
         known = failure.features
-        if failure.call.op != self.op or not _compatible(self.kind, failure.kind, self.specific):
-            return False
-        return all(name in known and each.holds(known[name]) for name, each in self.conditions.items())
+        meets = (name in known and each.holds(known[name]) for name, each in self.conditions.items())
+        return failure.call.op == self.op and all(meets)
+
+    def covers(self, failure: Failure) -> bool:
+        return _compatible(self.kind, failure.kind, _is_specific(self.example)) and self.selects(failure)
+
+    def admit(self, failure: Failure) -> None:
+        """Taking one fault's trigger out of a case can put in another's. The case itself then has the first."""
+        owner = self if failure.presumed is None or self.selects(failure) else failure.presumed
+        owner.conditions = _widened(owner.conditions, failure)
+        owner.members.append(failure)
 
     def pattern(self) -> dict[str, Any]:
         """An expectations entry that is as narrow as the conditions, and the members' statuses and results."""
@@ -74,6 +107,16 @@ class Rule:
         return {**entry, "where": where} if where else entry
 
 
+def _widened(conditions: dict[str, Condition], failure: Failure) -> dict[str, Condition]:
+    known = failure.features
+    widened = {name: condition.widened(known[name]) for name, condition in conditions.items() if name in known}
+    return {name: condition for name, condition in widened.items() if condition != Condition()}
+
+
+def _is_specific(example: Example) -> bool:
+    return bool(example.explanation.marks - {"dtype"})
+
+
 def _compatible(first: Kind, second: Kind, specific: bool) -> bool:
     """Whether a fault that showed as `first` could also show as `second`.
 
@@ -81,11 +124,9 @@ def _compatible(first: Kind, second: Kind, specific: bool) -> bool:
     """
     if first == second:
         return True
-    if Status.WRONG not in (first.status, second.status) and first.status is not second.status:
+    if not (specific and first.status is second.status is Status.WRONG):
         return False
-    if not {first.symptom, second.symptom} <= _RELATED:
-        return specific and first.symptom is not None and first.symptom is second.symptom
-    return specific or (first.tensor == second.tensor and first.symptom is second.symptom)
+    return first.symptom is second.symptom or {first.symptom, second.symptom} <= _RELATED
 
 
 class Cluster:
@@ -94,34 +135,36 @@ class Cluster:
         self.examples: list[Example] = []
         self.rules: list[Rule] = []
 
+    @classmethod
+    def of(cls, example: Example, members: Iterable[Failure]) -> Cluster:
+        cluster = cls(example)
+        for member in members:
+            cluster.add_unconditionally(member)
+        return cluster
+
     @property
     def members(self) -> list[Failure]:
         return [member for rule in self.rules for member in rule.members]
 
     @property
     def keeps_state(self) -> bool:
-        return bool(self.example.explanation.marks & {"state", "luck"})
+        return self.example.keeps_state
 
     def add(self, example: Example, source: Failure) -> Rule:
         """Takes an example, with the failure that it was shrunk from. The rule that it returns covers both."""
-        explanation = example.explanation
-        widened = {
-            name: condition.widened(source.features[name])
-            for name, condition in explanation.conditions.items()
-            if name in source.features
-        }
-        conditions = {name: condition for name, condition in widened.items() if condition != Condition()}
-        rule = Rule(source.call.op, source.kind, conditions, bool(explanation.marks - {"dtype"}), [source])
+        start = source.current
+        rule = Rule(example, start.call.op, start.kind, _widened(example.explanation.conditions, start))
+        rule.admit(source)
         self.rules.append(rule)
         self.examples.append(example)
         self.example = min(self.example, example, key=_rank)
         return rule
 
-    def has_precision_of(self, failure: Failure) -> bool:
-        """One lower precision in one kin of operators is one fault, wherever it shows."""
-        kinds = (Kind.of(example.result) for example in self.examples)
-        wanted = (Status.IMPRECISE, failure.kind.message)
-        return failure.kind.status is Status.IMPRECISE and any((each.status, each.message) == wanted for each in kinds)
+    def add_unconditionally(self, failure: Failure) -> None:
+        rule = next((each for each in self.rules if each.op == failure.call.op and not each.conditions), None)
+        if rule is None:
+            self.rules.append(rule := Rule(self.example, failure.call.op, failure.kind))
+        rule.members.append(failure)
 
     def absorb(self, other: Cluster) -> None:
         self.rules += other.rules
@@ -134,28 +177,20 @@ class Cluster:
 
 
 def _rank(example: Example) -> tuple[Any, ...]:
-    return (
-        not example.settled,
-        example.result.status is Status.IMPRECISE,
-        len(example.explanation.marks),
-        simplicity(example.case),
-    )
+    is_slight = error_size(example.result) < GROSS_ERROR
+    return not example.settled, is_slight, len(example.explanation.marks), simplicity(example.case)
 
 
 def _same_fault(first: Example, second: Example) -> bool:
     """They need the same unusual things; or `second` needs those of `first`, and only incidental ones more."""
     ours, theirs = first.explanation.marks, second.explanation.marks
-    if first.case == second.case or (ours & {"state", "luck"} and theirs & {"state", "luck"}):
+    if first.case == second.case or (first.keeps_state and second.keeps_state):
         return True
-    if not (first.settled and second.settled):
-        return False
-    if not _compatible(Kind.of(first.result), Kind.of(second.result), bool(ours - {"dtype"})):
+    if not (first.settled and second.settled and _compatible(first.kind, second.kind, _is_specific(first))):
         return False
     core = _essential(ours)
     if ours == theirs or (core and core == _essential(theirs)):
         return True
-    if first.result.status is Status.IMPRECISE and not core and not _essential(theirs):
-        return True  # with harsher data, a lower precision gives plainly wrong values
     if not ours <= theirs:
         return False
     known = features(second.case.last)

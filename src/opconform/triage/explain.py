@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from enum import IntEnum
+from typing import Any, NamedTuple
 
 from opconform.cases.canonical import is_int
 from opconform.cases.model import GRADIENT, Case, Fill, literal
 from opconform.cases.vocabulary import DTYPES, LAYOUTS
 from opconform.expectations.conditions import Condition
-from opconform.numerics.allowances import HALF_ACCUMULATE
-from opconform.results.model import Status
+from opconform.results.model import Result, Status
 from opconform.specs import get_spec
 from opconform.specs.base import REQUIRED
 from opconform.specs.cost import case_cost
@@ -26,13 +26,32 @@ from opconform.specs.features import (
     optional_tensors,
     options,
 )
-from opconform.triage.probe import Kind, Probe
+from opconform.triage.probe import Probe
 from opconform.triage.shrink import DTYPE_ORDER, vary
+from opconform.triage.ways import Way
 
 #: Sizes up to these are needed by most faults just to show, and so do not tell one fault from another.
 SMALL_COUNT, SMALL_SIZE = 3, 8
 MODULI = (2, 4, 8, 16, 32, 64, 128, 256)
 SPATIAL = ("depth", "height", "width")
+
+
+class Strength(IntEnum):
+    """How well a cure tells one fault from another."""
+
+    OPTION = 0
+    SIZE = 1
+    DATA = 2
+    DTYPE = 3
+    WEAK = 4
+
+
+class Cure(NamedTuple):
+    """A value of one feature with which the failure was gone."""
+
+    name: str
+    value: Any
+    strength: Strength
 
 
 @dataclass
@@ -45,6 +64,7 @@ class Explanation:
     marks: set[str] = field(default_factory=set)
     #: Extents that may grow, for a roomier picture.
     free: list[str] = field(default_factory=list)
+    cures: list[Cure] = field(default_factory=list)
 
 
 def _listed(values: Sequence[Any]) -> str:
@@ -55,15 +75,15 @@ def _listed(values: Sequence[Any]) -> str:
 class Explainer:
     """`found` holds what is known so far, also after `OutOfTime`."""
 
-    def __init__(self, probe: Probe, case: Case, status: Status) -> None:
-        self._imprecise = status is Status.IMPRECISE
+    def __init__(self, probe: Probe, case: Case, result: Result) -> None:
+        self._imprecise, self._way = result.status is Status.IMPRECISE, Way(result)
         self.probe, self.case, self.call = probe, case, case.last
         self.now = features(case.last)
         self.found = Explanation()
         self._work = 8 * case_cost(case).work
 
     def _split(self, name: str, values: Any, base: Case | None = None) -> tuple[list[Any], list[Any]]:
-        """The values with which it still fails, and those with which it passes. Some may prove neither."""
+        """The values with which it still fails, and those with which that failure is gone. Some may prove neither."""
         failing: list[Any] = []
         passing: list[Any] = []
         for value in values:
@@ -71,10 +91,10 @@ class Explainer:
             if candidate is None or candidate == self.case or case_cost(candidate).work > self._work:
                 continue
             result = self.probe.run(candidate)
-            if result.status is Status.PASS:
+            if self._way.is_gone(result):
                 passing.append(value)
-            elif result.status.fails and (self._imprecise or Kind.of(result).message != HALF_ACCUMULATE):
-                failing.append(value)  # half kernels are often imprecise besides, which is another matter
+            elif self._way.persists(result):
+                failing.append(value)
         return failing, passing
 
     def run(self) -> None:
@@ -117,6 +137,8 @@ class Explainer:
         if passing:
             self.found.needs.append(f"{name} {_listed([current, *failing])}")
             self.found.conditions[name] = Condition(any_of=(current, *failing))
+            strength = Strength.WEAK if current == usual else Strength.DTYPE if name == DTYPE else Strength.OPTION
+            self.found.cures += [Cure(name, value, strength) for value in passing]
             if current != usual:
                 # A mode is the same across ranks; a dtype is one mark, whichever it is.
                 value = "" if name == DTYPE else str(current).removeprefix("tri").replace("bilinear", "linear")
@@ -132,6 +154,7 @@ class Explainer:
             # On a tiny tensor some layouts are contiguous in all but name, so their passing says little.
             self.found.conditions[name] = Condition(any_of=(self.now[name], *failing))
             self.found.marks.add(name)
+            self.found.cures.append(Cure(name, "contiguous", Strength.OPTION))
         elif telling := [layout for layout in passing if layout not in ("expanded", "broadcast")]:  # those change data
             self.found.needs.append(f"{name} not {_listed(telling)}")
         elif failing and not passing:
@@ -143,6 +166,7 @@ class Explainer:
             self.found.needs.append(f"{name} such as {self.now[name]}")
             self.found.conditions[name] = Condition(none_of=(None,))
             self.found.marks.add("data")
+            self.found.cures.append(Cure(name, None, Strength.DATA))
         elif tensor != GRADIENT and tensor == next(iter(self.call.tensors)):
             failing, passing = self._split(name, [Fill("ints", (1, 9)), Fill("uniform", (-4, -1))])
             if failing and not passing:
@@ -153,7 +177,7 @@ class Explainer:
         if not failing and not passing:  # the default does not fit so small an input
             sizes = {each: size + SMALL_SIZE for each, size in extents(self.call).items() if each in SPATIAL}
             roomy = vary(self.case, sizes)
-            if roomy is not None and self.probe.run(roomy).status.fails:
+            if roomy is not None and self._way.persists(self.probe.run(roomy)):
                 failing, passing = self._split(name, [default], roomy)
         if failing:
             self.found.irrelevant.append(name)
@@ -161,6 +185,7 @@ class Explainer:
         self.found.conditions[name] = Condition(none_of=(default,))
         if passing:  # otherwise the default does not fit the other arguments, and nothing was learnt
             self.found.needs.append(words)
+            self.found.cures.append(Cure(name, default, Strength.OPTION))
             self.found.marks.add(name)
 
     def _option(self, name: str, value: Any) -> None:
@@ -183,6 +208,7 @@ class Explainer:
             if passing and not is_int(value):
                 self.found.needs.append(f"{name}={bool(value)}")
                 self.found.conditions[name] = Condition(any_of=(value,))
+                self.found.cures.append(Cure(name, passing[0], Strength.WEAK))
             elif failing:
                 self.found.irrelevant.append(name)
 
@@ -202,7 +228,8 @@ class Explainer:
                     tuple(nearer if item == limit else item for item in value) if isinstance(value, tuple) else nearer
                 )
                 if self._split(name, [less])[1]:
-                    self.found.needs.append(f"{name}={literal(value)} (passes with {literal(less)})")
+                    self.found.needs.append(f"{name}={literal(value)} (not with {literal(less)})")
+                    self.found.cures.append(Cure(name, less, Strength.SIZE))
                     self.found.conditions[name] = condition
                     self.found.marks.add(f"{word} {name}")
 
@@ -217,7 +244,8 @@ class Explainer:
             found.free += [name] * bool(failing)
             return
         if not below and not failing:
-            found.needs.append(f"{name} {size} (passes at {_listed(passing[:3])})")
+            found.needs.append(f"{name} {size} (not at {_listed(passing[:3])})")
+            found.cures.append(Cure(name, passing[0], Strength.SIZE))
             found.conditions[name] = Condition(max=size, min=size)
             found.marks |= {"empty"} if size == 0 else set()
             return
@@ -229,6 +257,7 @@ class Explainer:
         regular = not passing or condition != Condition(min=size)
         if below and regular and size > (SMALL_SIZE if spatial else SMALL_COUNT):
             found.marks.add(f"large {' '.join([*name.split()[:-1], 'size']) if spatial else name}")
+            found.cures.append(Cure(name, size - 1, Strength.SIZE))
 
 
 def _size_rule(size: int, failing: list[int], passing: list[int]) -> tuple[str, Condition]:

@@ -19,15 +19,19 @@ from opconform.engine.runner import Runner
 from opconform.engine.settings import Settings
 from opconform.errors import BackendUnavailable, CaseError
 from opconform.language import parse_case
-from opconform.results.findings import Finding
+from opconform.results.findings import Finding, harm_order
 from opconform.results.folder import REPRO, ResultsFolder
-from opconform.results.model import OUTPUT, Result, Status, result_label
+from opconform.results.harm import Harm
+from opconform.results.model import Result, Status
 from opconform.specs import get_spec
 from opconform.specs.features import extents
 from opconform.triage.clusters import Cluster, Failure
-from opconform.triage.investigate import Investigation
-from opconform.triage.probe import Deadline, Kind, OutOfTime, Probe
+from opconform.triage.grouping import across_operators, by_precision, finding_of, is_of_one_kin, not_explained
+from opconform.triage.investigate import Investigation, study
+from opconform.triage.isolate import alone
+from opconform.triage.probe import Deadline, OutOfTime, Probe
 from opconform.triage.shrink import vary
+from opconform.triage.ways import Way
 
 #: Pictures and scripts may take this share of the budget again.
 FINISHING_SHARE = 0.5
@@ -50,23 +54,25 @@ class Triage:
         self._writing = threading.Lock()
 
     def run(self, progress: Callable[[int, int], None]) -> list[Finding]:
-        """`progress` gets how many failures are explained, and of how many."""
+        """Worst first. `progress` gets how many failures are explained, and of how many."""
         investigations = self._investigations()
-        total = sum(len(each.pending) for each in investigations)
+        total = sum(each.left for each in investigations)
         queue = deque(investigations)
         self._in_threads(
             lambda job: self._investigate(queue, job),
-            lambda: progress(total - sum(len(each.pending) for each in investigations), total),
+            lambda: progress(total - sum(each.left for each in investigations), total),
         )
-        for investigation in investigations:
-            investigation.give_up()
-        clusters = [cluster for each in investigations for cluster in each.clusters]
-        clusters.sort(key=lambda each: (each.example.result.status is Status.IMPRECISE, -len(each.members)))
-        findings = [_finding(cluster) for cluster in clusters]
+        left = not_explained(failure for each in investigations for failure in each.conclude())
+        clusters = across_operators(cluster for each in investigations for cluster in each.clusters)
+        rounding = by_precision(failure for each in investigations for failure in each.rounding)
         self.deadline.end = max(self.deadline.end, time.monotonic() + FINISHING_SHARE * self.seconds)
-        unfinished = deque(zip(clusters, findings))
+        unshrunk = deque(rounding)
+        self._in_threads(lambda job: self._shrink_examples(unshrunk, job), lambda: progress(total, total))
+        found = [(each, finding_of(each, explained=each not in left)) for each in (*clusters, *rounding, *left)]
+        found.sort(key=lambda pair: harm_order(pair[1]))
+        unfinished = deque(sorted(found, key=lambda pair: not pair[1].explained))
         self._in_threads(lambda job: self._illustrate(unfinished, job), lambda: progress(total, total))
-        return findings
+        return [finding for _, finding in found]
 
     def _in_threads(self, work: Callable[[int], None], tick: Callable[[], None]) -> None:
         with ThreadPoolExecutor(self.runner.jobs) as threads:
@@ -81,20 +87,19 @@ class Triage:
                 future.result()
 
     def _investigations(self) -> list[Investigation]:
-        by_kin: dict[tuple[str, bool], list[Failure]] = defaultdict(list)
+        by_kin: dict[tuple[Harm, str], list[Failure]] = defaultdict(list)
         slowest = 0.0
         for result in self.folder.results():
             slowest = max(slowest, result.device_seconds or 0)
             if result.fails_run:
                 with suppress(CaseError):  # two long sequences together can pass the limits of a line
                     failure = Failure(result, parse_case(result.case))
-                    by_kin[get_spec(failure.call.op).kin, result.status is Status.TIMEOUT].append(failure)
+                    # Precision goes with wrong results, since a plain fault's small errors can pass for it.
+                    harm = Harm.WRONG_RESULT if Harm.of(result) is Harm.PRECISION else Harm.of(result)
+                    by_kin[harm, get_spec(failure.call.op).kin].append(failure)
         patience = min(self.settings.timeout, max(HANG_FACTOR * slowest, HANG_SECONDS))
         self._hang_settings = replace(self.settings, timeout=patience)
-        return [
-            Investigation(failures, self._history)
-            for _, failures in sorted(by_kin.items(), key=lambda each: each[0][::-1])
-        ]
+        return [Investigation(by_kin[key], self._history) for key in sorted(by_kin)]
 
     def _history(self, failure: Failure) -> list[Call]:
         """What the failure's worker had run before it."""
@@ -106,25 +111,33 @@ class Triage:
                 earlier.append(result.case)
         return [call for case in earlier for call in parse_case(case).calls]
 
-    def _probe(self, job: int, result: Result) -> Probe:
-        settings = self._hang_settings if result.status is Status.TIMEOUT else self.settings
+    def _probe(self, job: int, *, hangs: bool = False) -> Probe:
+        settings = self._hang_settings if hangs else self.settings
         return Probe(partial(self.runner.open_worker, job, settings), self.deadline)
 
     def _investigate(self, queue: deque[Investigation], job: int) -> None:
         """In turns, so that one operator's many faults do not use up the others' time."""
         with suppress(OutOfTime, BackendUnavailable):
             while investigation := _take(queue):
-                with closing(self._probe(job, investigation.pending[0].result)) as probe:
+                with closing(self._probe(job, hangs=investigation.hangs)) as probe:
                     investigation.step(probe)
-                if investigation.pending:
+                if investigation.left:
                     queue.append(investigation)
+
+    def _shrink_examples(self, queue: deque[Cluster], job: int) -> None:
+        """What one operator's example needs says nothing of the others' cases, and is then left out."""
+        with suppress(OutOfTime, BackendUnavailable):
+            while cluster := _take(queue):
+                with closing(self._probe(job)) as probe:
+                    if case := alone(probe, cluster.example.case, cluster.example.result):
+                        cluster.example = study(probe, case, {}, explain=is_of_one_kin(cluster))
 
     def _illustrate(self, queue: deque[tuple[Cluster, Finding]], job: int) -> None:
         while item := _take(queue):
             cluster, finding = item
             try:
                 self.deadline.check()
-                with closing(self._probe(job, finding.result)) as probe:
+                with closing(self._probe(job, hangs=finding.result.status is Status.TIMEOUT)) as probe:
                     self._write_script(probe, job, cluster.example.case, finding)
                     if finding.result.worst is not None:
                         _add_picture(probe, cluster, finding)
@@ -164,31 +177,8 @@ def _add_picture(probe: Probe, cluster: Cluster, finding: Finding) -> None:
     case, sizes = cluster.example.case, extents(cluster.example.case.last)
     growth = {name: max(ROOMY.get(name, 1), sizes[name]) for name in cluster.example.explanation.free}
     roomy = vary(case, growth)
-    if roomy is not None and Kind.of(probe.run(roomy, fresh=True)) == Kind.of(finding.result):
+    if roomy is not None and Way(finding.result).is_kept(probe.run(roomy, fresh=True)):
         case = roomy
     if inspection := probe.errand("opconform.triage.looks:inspect", case):
         where, finding.looks, finding.picture = inspection
         finding.where = where and (where if case == cluster.example.case else f"{where}, in {case}")
-
-
-def _finding(cluster: Cluster) -> Finding:
-    example, members = cluster.example, cluster.members
-    explanation, result = example.explanation, example.result
-    ops = sorted({member.call.op for member in members})
-    what = (result.reason or "").split("\n")[0].split("; its last")[0]
-    if result.worst is not None:
-        precision = what.partition("; ")[2]
-        what = f"{result.status} {result_label(result.tensor or OUTPUT)}" + f", {precision}" * bool(precision)
-    summary = f"{', '.join(ops)}: {what[:200]}" + f"; needs {'; '.join(explanation.needs)}" * bool(explanation.needs)
-    patterns = {repr(pattern): pattern for pattern in (rule.pattern() for rule in cluster.rules)}
-    return Finding(
-        case=example.case.id,
-        result=result,
-        cases=len(members),
-        summary=summary,
-        needs=explanation.needs,
-        irrelevant=explanation.irrelevant,
-        notes=[*example.notes, *[f"the cases are of {', '.join(ops)}"] * (len(ops) > 1)],
-        patterns=list(patterns.values()) if example.settled or cluster.keeps_state else [],
-        members=[member.result.case for member in members],
-    )

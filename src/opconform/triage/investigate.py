@@ -1,114 +1,148 @@
-"""Works through the failures of one kin of operators: shrink one, set aside all that it explains, and go on."""
+"""Works through like failures of one kin of operators: shrink one, test those that it may explain, and go on."""
 
 from __future__ import annotations
 
-from collections import defaultdict
+import random
+from collections import Counter, deque
 from collections.abc import Callable
 from contextlib import suppress
 
 from opconform.cases.model import Call, Case
+from opconform.results.harm import error_size
 from opconform.results.model import Status
-from opconform.specs.features import DTYPE
 from opconform.triage.clusters import Cluster, Example, Failure, Rule
 from opconform.triage.explain import Explainer
 from opconform.triage.isolate import alone, with_history
-from opconform.triage.probe import Kind, OutOfTime, Probe
-from opconform.triage.shrink import Shrinker, elements, vary
+from opconform.triage.membership import belongs, plain_twin
+from opconform.triage.probe import OutOfTime, Probe
+from opconform.triage.shrink import Shrinker, elements
+from opconform.triage.ways import Way
 
-#: After this many failures in a row that do not happen alone, the rest of their operator's are taken to be the same.
-UNREPEATABLE_STREAK = 6
+#: One turn shrinks one case, and tests this many.
+TESTS_A_TURN = 150
+#: Of an operator's imprecise cases, this many are tried in a wider dtype even where no plain fault is known.
+TWINS = 8
 OUT_OF_TIME = "the time for shrinking ran out; give more with --shrink-time"
 UNREPEATABLE = "it did not fail again in a new process, alone or after the same earlier cases: it depends on luck"
 
 
 class Investigation:
     def __init__(self, failures: list[Failure], history: Callable[[Failure], list[Call]]) -> None:
-        # Plain failures go first: a fault's small errors can pass for a lower precision, and not the reverse.
-        self.pending = sorted(
-            failures,
-            key=lambda each: (
-                each.kind.status is Status.IMPRECISE,
-                each.call.repeat > 1,
-                len(each.case.calls),
-                _awkwardness(each.call),
-            ),
-        )
+        self.hangs = failures[0].kind.status is Status.TIMEOUT
         self.clusters: list[Cluster] = []
+        #: The imprecise cases that no plain fault accounts for.
+        self.rounding: list[Failure] = []
+        #: Those that no example may explain, and those that wait to be tested against one that may.
+        self._pending = [each for each in failures if each.kind.status is not Status.IMPRECISE]
+        self._candidates: deque[tuple[Rule, Failure]] = deque()
+        imprecise = [each for each in failures if each.kind.status is Status.IMPRECISE]
+        self._imprecise = deque(sorted(imprecise, key=_priority))
+        self._rules: list[Rule] = []
+        self._examples: dict[Case, Example] = {}
+        self._twins_tried: Counter[str] = Counter()
         self._history = history
-        self._streak = 0
+
+    @property
+    def left(self) -> int:
+        return len(self._pending) + len(self._candidates) + len(self._imprecise)
+
+    def conclude(self) -> list[Failure]:
+        """Returns the failures that are not explained. The judge has already tested the imprecise ones."""
+        self.rounding += self._imprecise
+        return sorted([*self._pending, *(failure for _, failure in self._candidates)], key=_priority)
 
     def step(self, probe: Probe) -> None:
-        """Deals with the first pending failure, and with all that it explains. Raises `OutOfTime`."""
-        failure = self.pending[0]
-        if twin := next((each for each in self.clusters if each.has_precision_of(failure)), None):
-            self._settle(twin.add(twin.example, failure), sweep=True)
-            return
+        """One turn. Raises `OutOfTime`, and then loses no failure."""
+        self._pending.sort(key=_priority, reverse=True)
+        while self._pending and not self._explain_last(probe):
+            pass
         probe.isolated = False
-        case = alone(probe, failure.case, failure.result)
-        if case and failure.kind.status is Status.IMPRECISE and (wide := vary(case, {DTYPE: "f32"})):
-            # The small errors of a plain fault can pass for half precision. Then float32 shows them too.
-            case = wide if probe.run(wide).status is Status.WRONG else case
-        self._streak = 0 if case else self._streak + 1
+        for _ in range(min(len(self._candidates), TESTS_A_TURN)):
+            rule, failure = self._candidates[0]
+            is_member = belongs(probe, rule, failure)
+            self._candidates.popleft()
+            failure.ruled_out.append(rule)
+            rule.admit(failure) if is_member else self._place(failure, self._rules)
+        while self._imprecise and not (self._pending or self._candidates):
+            self._sort_imprecise(probe)
+
+    def _place(self, failure: Failure, rules: list[Rule]) -> None:
+        rule = next((each for each in rules if each not in failure.ruled_out and each.covers(failure.current)), None)
+        self._pending.append(failure) if rule is None else self._candidates.append((rule, failure))
+
+    def _sort_imprecise(self, probe: Probe) -> None:
+        failure = self._imprecise[0]
+        self._twins_tried[failure.call.op] += 1
+        in_doubt = self._twins_tried[failure.call.op] <= TWINS or any(rule.selects(failure) for rule in self._rules)
+        failure.rest = plain_twin(probe, failure) if in_doubt else None
+        self._imprecise.popleft()
+        self._place(failure, self._rules) if failure.rest else self.rounding.append(failure)
+
+    def _explain_last(self, probe: Probe) -> bool:
+        """Deals with the last pending failure. Returns whether that took shrinking."""
+        failure = self._pending[-1]
+        now, way = failure.current, Way(failure.current.result)
         stateful = next((cluster for cluster in self.clusters if cluster.keeps_state), None)
-        if case is None and stateful is not None:
-            rule = stateful.add(Example(stateful.example.case, stateful.example.result), failure)
-            self._settle(rule, sweep=self._streak >= UNREPEATABLE_STREAK)
-            return
-        case = case or with_history(probe, failure.case, lambda: self._history(failure))
+        passes_alone = stateful is not None and now.result.symptom and way.is_gone(probe.run(Case((now.call,))))
+        case = None if passes_alone else alone(probe, now.case, now.result)
+        if stateful is not None and (case is None or case.last.repeat > 1):
+            stateful.add_unconditionally(self._pending.pop())
+            return False
+        case = case or with_history(probe, now.case, way, lambda: self._history(failure))
         if case is None:
             example = Example(failure.case, failure.result, notes=[UNREPEATABLE])
             example.explanation.marks.add("luck")
         else:
-            example = _study(probe, case)
+            example = study(probe, case, self._examples)
+        self._add(example, self._pending.pop())
+        return True
+
+    def _add(self, example: Example, source: Failure) -> None:
         related = [cluster for cluster in self.clusters if cluster.accepts(example)]
         cluster = related[0] if related else Cluster(example)
         if not related:
             self.clusters.append(cluster)
-        rule = cluster.add(example, failure)
+        rule = cluster.add(example, source)
         for other in related[1:]:  # the new example links them
             cluster.absorb(other)
             self.clusters.remove(other)
-        self._settle(rule, sweep=example.settled and len(example.case.calls) == 1)
-
-    def _settle(self, rule: Rule, *, sweep: bool) -> None:
-        rest, self.pending = self.pending[1:], []
-        for failure in rest:
-            (rule.members if sweep and rule.covers(failure) else self.pending).append(failure)
-
-    def give_up(self) -> None:
-        """Groups what is left by operator and symptom, each group under its simplest case."""
-        groups: dict[tuple[str, Kind], list[Failure]] = defaultdict(list)
-        for failure in self.pending:
-            groups[failure.call.op, failure.kind].append(failure)
-        for first, *rest in groups.values():
-            example = Example(first.case, first.result, notes=[f"grouped by operator and symptom only: {OUT_OF_TIME}"])
-            self.clusters.append(Cluster(example))
-            self.clusters[-1].add(example, first).members.extend(rest)
-        self.pending = []
+        if example.settled and not example.keeps_state:
+            self._rules.append(rule)
+            others, self._pending = self._pending, []
+            random.Random(0).shuffle(others)  # so that the first tests meet any other fault among them
+            for failure in others:
+                self._place(failure, [rule])
 
 
-def _awkwardness(call: Call) -> tuple[bool, int]:
-    """Small cases shrink fastest, but the tiniest often fail by a coincidence of their shapes."""
-    return elements(call) < 24, elements(call)
+def _priority(failure: Failure) -> tuple[object, ...]:
+    """Gross errors go first, as a slight one may lie under them. The tiniest cases often fail by a coincidence."""
+    now = failure.current
+    size = sum(error_size(now.result) < limit for limit in (0.05, 1e-3))
+    return now.call.repeat > 1, len(now.case.calls), size, elements(now.call) < 24, elements(now.call), now.result.case
 
 
-def _study(probe: Probe, start: Case) -> Example:
+def study(probe: Probe, start: Case, known: dict[Case, Example], *, explain: bool = True) -> Example:
+    """Shrinks and explains a case that fails in a new process. `known` keeps the examples, by their cases."""
     first = probe.run(start, fresh=True)
-    probe.isolated = len(start.calls) > 1
+    way, probe.isolated = Way(first), len(start.calls) > 1
     while True:
-        shrinker, notes = Shrinker(probe, start, Kind.of(first)), []
+        shrinker, notes = Shrinker(probe, start, way), []
         try:
             shrinker.run()
         except OutOfTime:
             notes.append(OUT_OF_TIME)
+        if shrinker.case in known:
+            return known[shrinker.case]
         case, result = shrinker.case, probe.run(shrinker.case, fresh=True)
-        if result.status.fails or probe.isolated or notes:
+        if way.persists(result) or probe.isolated or notes:
             break
         probe.isolated = True  # the worker's earlier experiments misled it
-    if not result.status.fails:
+    if not way.persists(result):
         case, result = start, first
-    explainer, settled = Explainer(probe, case, result.status), False
+    explainer, settled = Explainer(probe, case, result), False
     with suppress(OutOfTime):
-        explainer.run()
-        settled = True
-    return Example(case, result, explainer.found, [] if settled else [OUT_OF_TIME], settled)
+        if explain:
+            explainer.run()
+        settled = not notes
+    known[case] = Example(case, result, explainer.found, [] if settled else [OUT_OF_TIME], settled)
+    return known[case]

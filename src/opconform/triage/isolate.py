@@ -10,32 +10,33 @@ from opconform.results.model import Result
 from opconform.specs import replace_call
 from opconform.specs.cost import call_cost
 from opconform.triage.probe import Probe
+from opconform.triage.ways import Way
 
 #: Runs in which a race should show: as many as this much work allows, within these limits.
 RACE_WORK, FEWEST_RUNS, MOST_RUNS = 20_000_000, 8, 200
 
 
 def alone(probe: Probe, case: Case, result: Result) -> Case | None:
-    """A single call that fails by itself, if need be over many runs."""
+    """A single call that fails in this way by itself, if need be over many runs."""
     calls = result.suspects(case)
     once = [replace_call(call, repeat=1) for call in calls]
     runs = (min(max(RACE_WORK // call_cost(call).work, FEWEST_RUNS), MOST_RUNS) for call in calls)
     often = [replace_call(call, repeat=max(count, call.repeat)) for call, count in zip(calls, runs) if not call.rejects]
     for call in (*once, *often):
         probe.deadline.check()
-        if probe.run(Case((call,)), fresh=True).status.fails:
+        if Way(result).persists(probe.run(Case((call,)), fresh=True)):
             return Case((call,))
     return None
 
 
-def with_history(probe: Probe, case: Case, history: Callable[[], list[Call]]) -> Case | None:
+def with_history(probe: Probe, case: Case, way: Way, history: Callable[[], list[Call]]) -> Case | None:
     """The fewest calls that fail in order, from the case's own and those that its worker had run."""
 
     def failing(calls: Sequence[Call]) -> list[Call] | None:
         probe.deadline.check()
         sequence = Case(tuple(calls))
         result = probe.run(sequence, fresh=True)
-        return list(result.calls_run(sequence)) if result.status.fails else None
+        return list(result.calls_run(sequence)) if way.persists(result) else None
 
     calls = failing(case.calls)
     earlier, length = ([] if calls else history()), 1

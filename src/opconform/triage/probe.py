@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from opconform.cases.model import Case
 from opconform.engine.child import Lost
 from opconform.engine.messages import Errand, Refusal, Task
 from opconform.engine.pool import result_of_loss, time_scale
 from opconform.engine.runner import Worker
-from opconform.results.model import Result, Status, Symptom
+from opconform.results.model import Result
 
 
 class OutOfTime(Exception):
@@ -30,26 +29,6 @@ class Deadline:
     def check(self) -> None:
         if self.cancelled or time.monotonic() > self.end:
             raise OutOfTime
-
-
-class Kind(NamedTuple):
-    """What must stay the same while a case shrinks."""
-
-    status: Status
-    symptom: Symptom | None
-    tensor: str | None
-    message: str
-
-    @classmethod
-    def of(cls, result: Result) -> Kind:
-        symptom = Symptom.VALUES if result.symptom is Symptom.STATISTICS else result.symptom
-        message = ""
-        if result.status in (Status.ERROR, Status.CRASH):  # its words, without the numbers and names that vary
-            first = re.sub(r"^call \d+ of \d+: ", "", result.reason or "").split("\n")[0].split("; its last")[0]
-            message = " ".join(re.findall(r"[A-Za-z]{3,}", re.sub(r"'[^']*'|\[.*?\]|\(.*?\)|\w*\d\w*", "", first))[:8])
-        if result.status is Status.IMPRECISE:
-            message = (result.reason or "").partition("--allow ")[2].partition(")")[0]
-        return cls(result.status, symptom, result.tensor, message)
 
 
 class Probe:

@@ -28,7 +28,8 @@ from opconform.specs.features import (
     optional_tensors,
     options,
 )
-from opconform.triage.probe import Kind, Probe
+from opconform.triage.probe import Probe
+from opconform.triage.ways import Way
 
 DTYPE_ORDER = ("f32", *(name for name in DTYPES if name not in ("f32", "f64")), "f64")
 LAYOUT_ORDER = (*LAYOUTS, *NPU_FORMATS, "strides")
@@ -59,8 +60,8 @@ def vary(case: Case, changes: dict[str, Any], only: int | None = None) -> Case |
 class Shrinker:
     """`case` is always the simplest so far, also after `OutOfTime`."""
 
-    def __init__(self, probe: Probe, case: Case, kind: Kind) -> None:
-        self.probe, self.case, self.kind = probe, case, kind
+    def __init__(self, probe: Probe, case: Case, way: Way) -> None:
+        self.probe, self.case, self.way = probe, case, way
         self._work = 2 * case_cost(case).work
         self._only: int | None = None
 
@@ -72,7 +73,7 @@ class Shrinker:
         candidate = vary(self.case, changes, self._only)
         if candidate is None or candidate == self.case or case_cost(candidate).work > self._work:
             return False
-        if Kind.of(self.probe.run(candidate)) != self.kind:
+        if not self.way.is_kept(self.probe.run(candidate)):
             return False
         self.case = candidate
         return True

@@ -1,0 +1,64 @@
+"""`--baseline`: a stored run, or a backend that is given the cases that failed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from contextlib import closing, suppress
+from pathlib import Path
+
+from opconform.backends.names import is_backend, kernels_path
+from opconform.cli.progress import Meter
+from opconform.engine.messages import Task
+from opconform.engine.runner import Runner
+from opconform.errors import CaseError, UsageError
+from opconform.language import parse_case
+from opconform.results.baseline import Baseline
+from opconform.results.folder import ResultsFolder
+from opconform.results.model import Result
+from opconform.results.run_info import RunInfo
+
+
+def stored_baseline(name: str, warn: Callable[[str], None]) -> Baseline | None:
+    """None if `name` is a backend's."""
+    if not name.strip():
+        raise UsageError("--baseline takes a backend or a results folder")
+    folder = ResultsFolder(Path(name).expanduser(), warn)
+    is_path = folder.path.exists() or "/" in name
+    if not folder.has_run() and (is_backend(name) or kernels_path(name) or not is_path):
+        return None
+    try:
+        return Baseline(name, folder.info(), folder.results())
+    except UsageError as error:
+        raise UsageError(f"cannot use the baseline: {error}") from None
+
+
+class LiveBaseline(Baseline):
+    def __init__(self, name: str, open_runner: Callable[[], Runner], describe: Callable[[Runner], RunInfo]) -> None:
+        """Starts the backend once, so that one that cannot start costs no run."""
+        self._open_runner = open_runner
+        try:
+            with closing(open_runner()) as runner:
+                super().__init__(name, describe(runner))
+        except UsageError as error:
+            raise UsageError(f"the baseline is no results folder, and as a backend it cannot start: {error}") from None
+
+    def catch_up(self, results: Callable[[], Iterable[Result]]) -> None:
+        failed = [result.case for result in results() if result.status.fails]
+        with closing(self._open_runner()) as runner, Meter("checking the baseline", len(failed)) as meter:
+            runner.start()
+            for done, result in enumerate(runner.run(_tasks(failed)), 1):
+                self.add([result])
+                if meter.is_due():
+                    meter.show(done, f"{done:,} of {len(failed):,} failing cases")
+            # Even where nothing failed, it has to show that it can check one of the cases.
+            others = (result.case for result in results() if result.status.checked)
+            for result in runner.run(_tasks(others)) if self.is_empty else ():
+                self.add([result])
+                if not self.is_empty:
+                    break
+
+
+def _tasks(lines: Iterable[str]) -> Iterable[Task]:
+    for line in lines:
+        with suppress(CaseError):  # two long sequences together can pass the limits of a line
+            yield Task.of(parse_case(line))

@@ -1,0 +1,72 @@
+"""Tests whether a case fails for the reason that a small example does."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from opconform.cases.model import Case
+from opconform.results.model import Status
+from opconform.specs.base import REQUIRED
+from opconform.specs.features import DATA, DTYPE, LAYOUT, default_of, extents, features, optional_tensors, options
+from opconform.triage.clusters import Failure, Rule
+from opconform.triage.explain import Cure, Strength
+from opconform.triage.probe import Probe
+from opconform.triage.shrink import vary
+from opconform.triage.ways import Way
+
+#: A plain fault's error in the wider dtype is at least this share of its error in the narrower.
+LIKE_SIZE = 1 / 4
+
+
+def belongs(probe: Probe, rule: Rule, failure: Failure) -> bool:
+    """It must stop failing without what the example needs. Where it goes on, `failure.rest` is what is left of it.
+
+    If the example needs nothing unusual, the case must instead go on failing without all that is unusual about it.
+    """
+    now = failure.current
+    case, way = Case((now.call,)), Way(now.result)
+    if now.may_need_history and not way.persists(probe.run(case)):
+        return False
+    for cure in sorted(rule.example.explanation.cures, key=lambda each: each.strength):
+        if cure.strength is Strength.WEAK:
+            break
+        if (cured := vary(case, _changes(cure, rule, now))) is None or cured == case:
+            continue
+        result = probe.run(cured)
+        if way.is_gone(result):
+            return True
+        if way.persists(result):
+            failure.rest, failure.presumed = Failure(result, cured), failure.presumed or rule
+            return False
+    return way.persists(probe.run(_plainest(case, rule)))
+
+
+def _changes(cure: Cure, rule: Rule, failure: Failure) -> dict[str, Any]:
+    sizes, limits = extents(failure.call), extents(rule.example.case.last)
+    if cure.name in sizes and sizes[cure.name] <= cure.value < limits.get(cure.name, 0):
+        # The limit is on a product of sizes, which the example has on this one axis.
+        return {name: min(size, limits.get(name, size)) for name, size in sizes.items()}
+    return {cure.name: cure.value}
+
+
+def _plainest(case: Case, rule: Rule) -> Case:
+    call, example = case.last, features(rule.example.case.last)
+    plain: dict[str, Any] = {DTYPE: example[DTYPE]}
+    for name in call.all_tensors:
+        plain |= {name + LAYOUT: "contiguous", name + DATA: None}
+    plain |= {name: default_of(call, name) for name in (*options(call), *optional_tensors(call))}
+    for name, value in plain.items():
+        if value is not REQUIRED and name not in rule.example.explanation.conditions:
+            case = vary(case, {name: value}) or case
+    return case
+
+
+def plain_twin(probe: Probe, failure: Failure) -> Failure | None:
+    """A plain fault's small errors can pass for a lower precision. Then a wider dtype shows them too."""
+    twin = vary(Case((failure.call,)), {DTYPE: "f64" if failure.call.input.dtype == "f32" else "f32"})
+    if twin is None or (result := probe.run(twin)).status is not Status.WRONG:
+        return None
+    is_alike = (
+        Way(failure.result).persists(result) and result.relative_error >= LIKE_SIZE * failure.result.relative_error
+    )
+    return Failure(result, twin) if is_alike else None
