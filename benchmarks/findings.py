@@ -6,6 +6,7 @@ exactly one finding, whose tensors hold at most 64 elements (or no more than its
 more), and whose script exits with 1, and with 0 once the file holds the fixed kernel.
 
     python benchmarks/findings.py WORK_DIR [NAME_GLOB ...]
+    python benchmarks/findings.py WORK_DIR --sets FIRST_SEED COUNT    # six faults at once; see fault_sets.py
 
 Runs are kept in WORK_DIR, so that a second call repeats only the shrinking.
 """
@@ -15,6 +16,8 @@ import random
 import sys
 from fnmatch import fnmatchcase
 from pathlib import Path
+
+import fault_sets
 
 from opconform.engine.child import run_errand, shut_down, warm_up
 from opconform.engine.messages import Errand, Task
@@ -78,6 +81,10 @@ def main(work, *globs):
     library = {fault.implementation.__module__ for fault in (*faults(), *alternatives())}
     warm_up(*library, backward=True)
     Path(work).mkdir(parents=True, exist_ok=True)
+    if globs[:1] == ("--sets",):
+        first, count = map(int, globs[1:])
+        fault_sets.main(Path(work).resolve(), range(first, first + count))
+        return shut_down()
     chosen = [fault for fault in faults() if not globs or any(fnmatchcase(fault.name, glob) for glob in globs)]
     tasks = {op: [] for fault in chosen for op in fault.ops}
     for case, _ in load_target("standard", Selection(frozenset(tasks))):

@@ -19,6 +19,7 @@ SAVED = {
     "utf-32": TEXT.encode("utf-32"),
     "cp1252": TEXT.replace(", ", ",\xa0").encode("cp1252"),
     "gbk": TEXT.replace("café", "卷积").encode("gbk"),
+    "gbk with full-width commas": TEXT.replace("café", "卷积").replace(", ", "\uff0c").encode("gbk"),
     "indented": TEXT.replace("\n", "\n\t ").encode(),
     "no-break spaces": TEXT.replace(" ", "\xa0").encode(),
     "upper case": TEXT.replace("f32", "F32").replace("f16", "FLOAT16").encode(),

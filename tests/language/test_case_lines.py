@@ -146,3 +146,21 @@ def test_damaged_line_is_read_or_refused(edits):
         line = line[:at] + word + line[at + length :]
     with contextlib.suppress(CaseError):
         assert all(parse_case(case.id) == case for case in itertools.islice(parse_line(line), 5))
+
+
+@pytest.mark.parametrize(
+    ("pasted", "hint"),
+    [
+        ("F.conv2d(f32[1,3,8,8], torch.float16[4,3,3,3].float())", "`conv2d(f32[1,3,8,8], f32[4,3,3,3])`"),
+        ("y = torch.nn.functional.avg_pool2d(torch.randn(1,3,8,8).half().cuda(), 2)", "`avg_pool2d(f16[1,3,8,8], 2)`"),
+        ("avg_pool2d(f32(1,3,8,8), 2).sum().backward()", "`grad(avg_pool2d(f32[1,3,8,8], 2))`"),
+        ("pad(f32[3], (1,1), value=float('-inf'))", "`pad(f32[3], (1,1), value=-inf)`"),
+        ("pad(torch.randint(0, 10, (3,), dtype=torch.int32), (1,1))", "`pad(i32[3].ints(0,9), (1,1))`"),
+        ("F.pad(f32[n], (1,1)) for n in (2, 3)", "`pad(f32[n], (1, 1)) for n in (2, 3)`"),
+        ("F.conv2d(x, w)", "unknown name 'x'; write a tensor as a dtype and a shape"),
+    ],
+)
+def test_a_line_of_torch_code_gets_the_case_line_that_was_meant(pasted, hint):
+    with pytest.raises(CaseError) as error:
+        list(parse_line(pasted))
+    assert hint in str(error.value)

@@ -6,6 +6,9 @@ import shutil
 import pytest
 from reports.report_samples import HOSTILE_SHOWN, finding, hostile_run, line, result, store
 
+from opconform.cases.vocabulary import DTYPES, LAYOUTS, NPU_FORMATS
+from opconform.results.model import Symptom, Worst
+
 SCRIPT = "repro/avg_pool2d_0123abcd.py"
 
 
@@ -28,13 +31,13 @@ def visit(browser):
     page.on("console", lambda message: errors.append(message.text))
     page.on("request", lambda request: requests.append(request.url))
 
-    def visit(folder):
-        page.goto((folder / "report.html").as_uri())
+    def visit(folder, view=""):
+        page.goto((folder / "report.html").as_uri() + view)
         return page
 
     yield visit
     page.close()
-    assert errors == [] and len(requests) == 1
+    assert errors == [] and len({url.partition("#")[0] for url in requests}) == 1
 
 
 @pytest.fixture
@@ -82,7 +85,7 @@ def test_the_page_tells_the_run(visit, run):
 def test_the_matrix_the_status_and_the_search_filter_the_cases(visit, run):
     page, strided = visit(run), [line(number, dtype="f16", layout="strided") for number in (17, 18, 3)]
     assert len(listed(page)) == 8
-    page.click("#matrix button.cell.fail")
+    page.click("#matrix button.cell.fail[data-op][data-layout]")
     assert listed(page) == strided
     page.select_option("#state", "pass")
     assert listed(page) == strided[2:]
@@ -115,3 +118,87 @@ def test_100_000_cases_are_all_there_but_few_are_in_the_document(visit, tmp_path
     assert page.inner_text("#count") == "26 to 50 of 100,000"
     page.fill("#search", "[1,99999,")
     assert listed(page) == [line(99_999)]
+
+
+@pytest.fixture
+def mixed(tmp_path):
+    """126 operators, and findings that are stored in the wrong order."""
+    wrong = [
+        result(n, "wrong", dtype=dtype, symptom=Symptom.VALUES, error=n / 100, worst=Worst((0,), 1.5, 2.5, 0.01))
+        for n, dtype in ((11, "f16"), (31, "bf16"), (21, "f16"))
+    ]
+    crash = result(7, "crash", op="max_pool2d", layout="channels_last", backward=True)
+    results = [
+        *(result(1, op=f"op{n}", dtype=dtype) for n in range(124) for dtype in DTYPES),
+        *(result(2, op="op1", layout=layout) for layout in (*LAYOUTS, *NPU_FORMATS)),
+        *(result(100 + n, closeness=n / 40) for n in range(40)),
+        *(result(200 + n, "unsupported", reason="no such format" if n else "no backward pass") for n in range(9)),
+        result(8, "error", inherited=True),
+        *wrong,
+        crash,
+    ]
+    findings = [finding(wrong, worst_case=wrong[1].case, worst_result=wrong[1]), finding([crash], result=crash)]
+    return store(tmp_path / "mixed", results, findings)
+
+
+def test_the_first_screen_says_what_to_fix_first(visit, mixed):
+    page = visit(mixed)
+    assert all(words in page.inner_text("header") for words in ("2 findings", "killed its process", "1 inherited"))
+    cards = page.locator(".finding summary").all_inner_texts()
+    assert cards[0].split()[:2] == ["1", "crash"] and "errors up to 31%" in cards[1]
+    assert page.locator("#finding-2 .heat").first.locator("th").all_text_contents() == ["", "4", "5", "2", "3"]
+    page.fill("#about", "crash")
+    assert page.locator(".finding:visible").count() == 1
+
+
+@pytest.mark.parametrize(
+    ("view", "numbers"),
+    [
+        ("search=float16+wrong", [11, 21]),
+        ("search=f16+wrong&order=error", [21, 11]),
+        ("search=crash", [7]),
+        ("search=channels-last&family=pool", [7]),
+        ("direction=backward", [7]),
+        ("state=failing&order=error", [31, 21, 11, 7]),
+        ("near=0.9&order=error", [139, 138, 137, 136]),
+    ],
+)
+def test_a_view_can_be_linked_to(visit, mixed, view, numbers):
+    assert [int(case.split(",")[1]) for case in listed(visit(mixed, f"#cases?{view}"))] == numbers
+
+
+def test_a_view_survives_back_and_reload(visit, mixed):
+    page = visit(mixed)
+    page.select_option("#state", "wrong")
+    wrong = listed(page)
+    assert len(wrong) == 3 and "got 1.5, expected 2.5" in page.inner_text("#list")
+    page.click("#list summary")
+    page.click("#list details[open] a")
+    assert "#finding-2" in page.url and page.locator("#finding-2[open]").count() == 1
+    page.click("#coverage summary:has-text('pool')")
+    page.click("#coverage button:text-is('1 unsupported')")
+    assert listed(page) == [line(200)]
+    page.go_back()
+    page.reload()
+    assert listed(page) == wrong and page.input_value("#state") == "wrong"
+
+
+def test_the_keyboard_reaches_everything_in_few_stops(visit, mixed):
+    page = visit(mixed, "#matrix")
+    assert page.locator("#matrix tbody tr:visible").count() == 4  # the family without failures is folded
+    for key in ("Tab", "ArrowDown", "ArrowDown", "ArrowRight", "Enter", "Tab", "Enter", "Tab"):
+        page.keyboard.press(key)
+    assert len(listed(page)) == 25 and page.locator("#list .command:focus").count() == 1
+    assert page.locator("#matrix button:not([tabindex='-1'])").count() == 1
+    page.keyboard.press("Tab")
+    page.keyboard.press("Enter")
+    assert page.evaluate("getSelection().toString()").startswith("opconform run")
+
+
+@pytest.mark.parametrize("width", [420, 1280])
+def test_nothing_lies_off_the_edge(visit, mixed, width):
+    page = visit(mixed)
+    page.set_viewport_size({"width": width, "height": 800})
+    page.evaluate("document.querySelectorAll('details').forEach((each) => { each.open = true; })")
+    overflows = "(all) => all.filter((each) => each.scrollWidth > each.clientWidth).map((each) => each.className)"
+    assert page.eval_on_selector_all("html, .card", overflows) == []

@@ -92,6 +92,7 @@ def test_each_kind_of_failure_shrinks_to_a_script(tmp_path, body, target, status
 def test_failures_are_still_grouped_when_there_is_no_time(tmp_path):
     [finding] = find(tmp_path, "y = y + 1", FEW, "--shrink-time", "0s")
     assert "ran out" in finding["notes"][0]
+    assert finding["summary"].startswith("not explained") and not finding["explained"]
 
 
 def test_from_a_red_run_to_a_green_gate(tmp_path):

@@ -28,7 +28,7 @@ def translated(line: str) -> str | None:
     lists = "; ".join(f"[{part}]" for part in code.split(";"))  # a grid is a list without its brackets
     try:
         before, after = ast.unparse(ast.parse(lists)), ast.unparse(_Translator().visit(ast.parse(lists)))
-    except (SyntaxError, ValueError, RecursionError):
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
         return None
     return None if (code, before) == (line, after) else "; ".join(part[1:-1] for part in after.split("\n"))
 

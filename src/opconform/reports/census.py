@@ -6,16 +6,17 @@ import heapq
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from typing import IO
+from typing import IO, NamedTuple
 
 from opconform.cases.vocabulary import NPU_FORMATS
 from opconform.reports.facts import clipped
+from opconform.reports.states import STATES, state_of
 from opconform.reports.text import describe_failure, printable
 from opconform.results.findings import Finding
+from opconform.results.harm import error_size
 from opconform.results.model import Result, Status
+from opconform.results.summary import Summary
 
-#: The statuses as the page tells them apart: a failure that was expected is "known".
-STATES = (*(status.value for status in Status), "known")
 BINS = 20
 CLOSEST = 10
 #: The page's cases come in blocks of this many, so that no more are held in memory.
@@ -23,8 +24,10 @@ BLOCK = 2000
 DETAIL_LENGTH = 2000
 KNOWN_REASONS = 200
 
-_STATE_NUMBER = {status: number for number, status in enumerate(Status)}
-_KNOWN = STATES.index("known")
+#: Stands for an infinite error, which JSON lacks. Finite ones end at 2.
+INFINITE_ERROR = 3
+
+_STATE_NUMBER = {state: number for number, state in enumerate(STATES)}
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False, allow_nan=False).encode
 
 
@@ -33,13 +36,25 @@ def script_json(data: object) -> str:
     return _encode(data).replace("<", "\\u003c")
 
 
-class Census:
-    """Writes each case to `rows` as [case, cell, state, closeness or detail, finding], and keeps only totals."""
+class CellKey(NamedTuple):
+    op: str
+    dtype: str
+    layout: str
+    direction: str
 
-    def __init__(self, rows: IO[str], findings: Sequence[Finding]) -> None:
+
+class Census:
+    """Writes each case to `rows` as [case, cell, state, closeness or detail, group, error], and keeps only totals.
+
+    The group is a failure's finding, or the negated number of the reason for which the case was not checked.
+    """
+
+    def __init__(self, rows: IO[str], findings: Sequence[Finding], summary: Summary) -> None:
         self.rows = rows
-        #: For each operator, dtype and layout: its number, and a count for each of STATES.
-        self.cells: dict[tuple[str, str, str], tuple[int, list[int]]] = {}
+        #: For each: its number, and a count for each of STATES.
+        self.cells: dict[CellKey, tuple[int, list[int]]] = {}
+        reasons = ((op, *why) for op, each in sorted(summary.coverage.items()) for why in each.unchecked)
+        self.reasons = {reason: number for number, reason in enumerate(reasons, 1)}
         self.histogram = [0] * BINS
         self.known_reasons: Counter[str] = Counter()
         self._closest: list[tuple[float, str]] = []
@@ -66,9 +81,9 @@ class Census:
         layout = result.layout
         if result.formats and layout in NPU_FORMATS:  # the format that really ran, as in the coverage
             layout = next(iter(result.formats.values()))
-        key = (result.op, result.dtype, layout)
+        key = CellKey(result.op, result.dtype, layout, "backward" if result.backward else "forward")
         cell, counts = self.cells.get(key) or self.cells.setdefault(key, (len(self.cells), [0] * len(STATES)))
-        state = _STATE_NUMBER[result.status] if result.known is None else _KNOWN
+        state = _STATE_NUMBER[state_of(result)]
         counts[state] += 1
         case = result.case if result.case.isprintable() else printable(result.case)
         if result.status is Status.PASS:
@@ -78,12 +93,24 @@ class Census:
             detail = f"{result.status}, as expected: {printable(known)}\n{detail}"
             listed = known in self.known_reasons or len(self.known_reasons) < KNOWN_REASONS
             self.known_reasons[known if listed else "other reasons"] += 1
-        return case, cell, state, detail, self._finding_of.get(result.case, 0)
+        elif result.inherited:
+            detail = f"{result.status}, as on the baseline\n{detail}"
+        if result.status.fails:
+            return (
+                case,
+                cell,
+                state,
+                detail,
+                self._finding_of.get(result.case, 0),
+                min(error_size(result), INFINITE_ERROR),
+            )
+        why = self.reasons.get((result.op, result.status, result.reason or ""))
+        return case, cell, state, detail, -(why or self.reasons.get((result.op, result.status, ""), 0))
 
     def _count_closeness(self, closeness: float | None, case: str) -> float | None:
         if closeness is None or not 0 <= closeness <= 1:
             return None
-        self.histogram[min(int(closeness * BINS), BINS - 1)] += 1
+        self.histogram[min(int(round(closeness * BINS, 6)), BINS - 1)] += 1
         if len(self._closest) == CLOSEST:
             heapq.heappushpop(self._closest, (closeness, case))
         elif closeness:

@@ -1,17 +1,21 @@
-"""The page's matrix of operator by dtype by layout."""
+"""The page's matrix: each family and each operator, by dtype and by layout."""
 
 from __future__ import annotations
 
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from opconform.cases.vocabulary import DTYPES, LAYOUTS, NPU_FORMATS
-from opconform.reports.census import STATES, Census
-from opconform.results.model import FAILURES
+from opconform.reports.census import Census
+from opconform.reports.states import FAILING, STATES, TONES
+from opconform.specs import SPECS
 
-#: The colour of each state. The page's style sheet has a class for each.
-TONES = dict.fromkeys(STATES, "unchecked") | {"pass": "pass", "known": "known", "invalid": "fail"}
-TONES |= {status.value: "fail" for status in FAILURES}
+#: With more operators than this, a family without failures starts folded.
+MANY_OPERATORS = 40
+
+#: The filter that a column stands for, such as ("dtype", "f16").
+Column = tuple[str, str]
 
 
 @dataclass
@@ -23,11 +27,20 @@ class Cell:
 
 
 @dataclass
+class Family:
+    cells: dict[Column, Cell]
+    operators: dict[str, dict[Column, Cell]]
+    folded: bool
+
+
+@dataclass
 class Matrix:
-    operators: list[str]
-    #: For each dtype, the layouts that some case has.
-    columns: dict[str, list[str]]
-    cells: dict[tuple[str, str, str], Cell]
+    columns: list[Column]
+    families: dict[str, Family]
+
+
+def family_of(op: str) -> str:
+    return SPECS[op].family if op in SPECS else "other"
 
 
 def in_order(names: Iterable[str], usual: Sequence[str] = (*DTYPES, *LAYOUTS, *NPU_FORMATS)) -> list[str]:
@@ -35,18 +48,36 @@ def in_order(names: Iterable[str], usual: Sequence[str] = (*DTYPES, *LAYOUTS, *N
 
 
 def build_matrix(census: Census) -> Matrix:
-    keys = census.cells
-    dtypes = in_order(dtype for _, dtype, _ in keys)
-    return Matrix(
-        operators=sorted({op for op, _, _ in keys}),
-        columns={dtype: in_order(layout for _, each, layout in keys if each == dtype) for dtype in dtypes},
-        cells={key: _cell(counts) for key, (_, counts) in keys.items()},
-    )
+    by_op: dict[str, dict[Column, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))
+    for key, (_, numbers) in census.cells.items():
+        for column in (("dtype", key.dtype), ("layout", key.layout)):
+            by_op[key.op][column] += Counter(dict(zip(STATES, numbers)))
+    columns = [("dtype", name) for name in in_order(key.dtype for key in census.cells)]
+    columns += [("layout", name) for name in in_order(key.layout for key in census.cells)]
+    families = {}
+    for family in sorted(set(map(family_of, by_op))):
+        rows = {op: by_op[op] for op in sorted(by_op) if family_of(op) == family}
+        totals = {column: sum((row.get(column, Counter()) for row in rows.values()), Counter()) for column in columns}
+        fails = any(state in counts for counts in totals.values() for state in FAILING)
+        operators = {op: _cells(row) for op, row in rows.items()}
+        families[family] = Family(_cells(totals), operators, len(by_op) > MANY_OPERATORS and not fails)
+    return Matrix(columns, families)
 
 
-def _cell(numbers: list[int]) -> Cell:
-    counts = {state: count for state, count in zip(STATES, numbers) if count}
-    tones = {TONES[state] for state in counts}
-    tone = next((each for each in ("fail", "known") if each in tones), "partial" if len(tones) > 1 else min(tones))
-    label = f"{counts.get('pass', 0)}/{sum(numbers)}"
-    return Cell(tone, label, ", ".join(f"{count:,} {state}" for state, count in counts.items()))
+def _cells(row: dict[Column, Counter[str]]) -> dict[Column, Cell]:
+    return {column: _cell(counts) for column, counts in row.items() if counts}
+
+
+def _cell(counts: Counter[str]) -> Cell:
+    """It takes the colour of its worst state, and shows how many cases fail."""
+    present = [state for state in STATES if counts[state]]
+    tone = TONES[present[0]]
+    failed = sum(counts[state] for state in FAILING)
+    label = short_count(failed) if failed else {"known": "k", "inherited": "i", "unchecked": "\u2013"}.get(tone, "")
+    if tone == "unchecked" and counts["pass"]:
+        tone, label = "partial", ""
+    return Cell(tone, label, ", ".join(f"{counts[state]:,} {state}" for state in present))
+
+
+def short_count(count: int) -> str:
+    return str(count) if count < 1000 else f"{count // 1000}k"

@@ -19,7 +19,7 @@ def write_reports(folder: ResultsFolder, info: RunInfo, summary: Summary) -> Non
     findings = worst_first(folder.findings())  # earlier releases stored them by their counts
     # The page's cases wait on disk, so that its top, which needs their totals, can come first and show first.
     with folder.replacing(HTML) as page, TemporaryFile("w+", encoding="utf-8", dir=folder.path) as rows:
-        census = Census(rows, findings)
+        census = Census(rows, findings, summary)
         with folder.replacing(JUNIT) as file:
             write_junit(file, info, summary, census.watch(folder.results()))
         write_html(page, info, summary, findings, census)

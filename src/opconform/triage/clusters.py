@@ -9,7 +9,7 @@ from typing import Any
 from opconform.cases.model import Call, Case
 from opconform.expectations.conditions import Condition
 from opconform.results.harm import error_size
-from opconform.results.model import Result, Status, Symptom
+from opconform.results.model import INDICES, OUTPUT, Result, Status, Symptom
 from opconform.specs.features import BACKWARD, DTYPE, features
 from opconform.triage.explain import Explanation
 from opconform.triage.shrink import simplicity
@@ -126,7 +126,9 @@ def _compatible(first: Kind, second: Kind, specific: bool) -> bool:
         return True
     if not (specific and first.status is second.status is Status.WRONG):
         return False
-    return first.symptom is second.symptom or {first.symptom, second.symptom} <= _RELATED
+    if {first.symptom, second.symptom} <= _RELATED:  # the backward pass is a kernel of its own
+        return (first.tensor in (OUTPUT, INDICES)) == (second.tensor in (OUTPUT, INDICES))
+    return first.symptom is second.symptom
 
 
 class Cluster:

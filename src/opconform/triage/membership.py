@@ -38,7 +38,8 @@ def belongs(probe: Probe, rule: Rule, failure: Failure) -> bool:
         if way.persists(result):
             failure.rest, failure.presumed = Failure(result, cured), failure.presumed or rule
             return False
-    return way.persists(probe.run(_plainest(case, rule)))
+    # An exception's words already tell its cause.
+    return now.kind.status is Status.ERROR or way.persists(probe.run(_plainest(case, rule)))
 
 
 def _changes(cure: Cure, rule: Rule, failure: Failure) -> dict[str, Any]:
