@@ -163,4 +163,20 @@ FINDINGS = [
         lambda x: F.affine_grid(x, (1, 1, 2, 2), align_corners=False),
         ints("size", 1, 1, 2, 2) + "y = AffineGrid (x, size)",
     ),
+    # These show only on a processor with bfloat16 instructions.
+    Finding(
+        "bfloat16-indices", OV, [array((1, 1, 2), 1, 2, dtype=bfloat16)],
+        lambda x: F.max_pool1d(x, 2, return_indices=True)[1].double(),
+        "values, indices = MaxPool <kernel_shape = [2]> (x) y = CastLike (indices, x)",
+    ),
+    Finding(
+        "bfloat16-subnormals", OV, [array((1, 1, 2), 3e-39, dtype=bfloat16)],
+        lambda x: F.interpolate(x, 3),
+        resize((1, 1, 3), 'coordinate_transformation_mode = "asymmetric", nearest_mode = "floor"'),
+    ),
+    Finding(
+        "bfloat16-padded-conv", OV, [array((32768, 1, 1, 1, 1), 1, dtype=bfloat16), array((1, 1, 3, 3, 3), 1, dtype=bfloat16)],
+        lambda x, w: F.conv3d(x, w, padding=1),
+        "y = Conv <pads = [1, 1, 1, 1, 1, 1]> (x, w)", constants=("w",),
+    ),
 ]  # fmt: skip
