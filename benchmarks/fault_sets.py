@@ -51,7 +51,9 @@ def draw(seed):
     first = precision.ops[0]
     second = rng.choice(sorted(op for op, names in plain.items() if len(names) >= 4 and op != first))
     chosen = [(first, name) for name in rng.sample(plain[first], 2)]
-    chosen += [(second, name) for name in rng.sample([each for each in plain[second] if (first, each) not in chosen], 2)]
+    chosen += [
+        (second, name) for name in rng.sample([each for each in plain[second] if (first, each) not in chosen], 2)
+    ]
     return [(rng.choice([first, second]), rng.choice(list(CRASHES))), *chosen, (first, precision.name)]
 
 

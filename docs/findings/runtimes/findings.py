@@ -175,7 +175,8 @@ FINDINGS = [
         resize((1, 1, 3), 'coordinate_transformation_mode = "asymmetric", nearest_mode = "floor"'),
     ),
     Finding(
-        "bfloat16-padded-conv", OV, [array((32768, 1, 1, 1, 1), 1, dtype=bfloat16), array((1, 1, 3, 3, 3), 1, dtype=bfloat16)],
+        "bfloat16-padded-conv", OV,
+        [array((32768, 1, 1, 1, 1), 1, dtype=bfloat16), array((1, 1, 3, 3, 3), 1, dtype=bfloat16)],
         lambda x, w: F.conv3d(x, w, padding=1),
         "y = Conv <pads = [1, 1, 1, 1, 1, 1]> (x, w)", constants=("w",),
     ),

@@ -12,7 +12,7 @@ from opconform.engine.messages import Task
 from opconform.engine.runner import Runner
 from opconform.errors import CaseError, UsageError
 from opconform.language import parse_case
-from opconform.results.baseline import Baseline
+from opconform.results.baseline import Baseline, kin_of
 from opconform.results.folder import ResultsFolder
 from opconform.results.model import Result
 from opconform.results.run_info import RunInfo
@@ -50,6 +50,8 @@ class LiveBaseline(Baseline):
                 self.add([result])
                 if meter.is_due():
                     meter.show(done, f"{done:,} of {len(failed):,} failing cases")
+            kins = {kin_of(result) for result in results() if result.is_stray_crash and not self.shares(result)}
+            self.add(runner.run(_tasks(result.case for result in results() if kin_of(result) in kins)))
             # Even where nothing failed, it has to show that it can check one of the cases.
             others = (result.case for result in results() if result.status.checked)
             for result in runner.run(_tasks(others)) if self.is_empty else ():

@@ -33,7 +33,7 @@ __all__ = ["CaseCheck", "check_case", "host_tensors"]
 
 #: A call that is more work than this runs once, unless its line says repeat(...).
 REPEATED_WORK = 400_000
-_FAILURE_FIELDS = ("symptom", "tensor", "also", "worst", "error", "wrong", "elements")
+_FAILURE_FIELDS = ("symptom", "tensor", "also", "worst", "error", "wrong", "elements", "possible_cause")
 
 
 def check_case(case: Case, backend: Backend, settings: Settings, referees: Referees | None = None) -> Result:

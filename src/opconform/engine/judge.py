@@ -87,6 +87,7 @@ class _Part:
     mismatch: Mismatch | None = None
     explained_by: str | None = None
     error: float = 0.0
+    possible_cause: str | None = None
 
 
 class Judge:
@@ -212,7 +213,13 @@ class _Piece:
             return _Part(name, comparison.closeness, comparison.undecided)
         excess, worst = _worst(mismatch, index)
         count, explanation = int(mismatch.wrong.sum()), self._explain(name, mismatch)
-        return _Part(name, 0, None, count, excess, worst, mismatch, explanation, mismatch.relative_error())
+        cause = explanation or self._possible_cause(name, got)
+        return _Part(name, 0, None, count, excess, worst, mismatch, explanation, mismatch.relative_error(), cause)
+
+    def _possible_cause(self, name: str, got: Tensor) -> str | None:
+        if got.dtype not in HALVES or HALF_ACCUMULATE in self.allowed:
+            return None
+        return None if self._compare(name, got, self.allowed | {HALF_ACCUMULATE}).mismatch else HALF_ACCUMULATE
 
     def _is_rightly_zero(self, name: str, got: Tensor) -> bool:
         operands = [*self.operands.tensors.values(), *filter(torch.is_tensor, [self.operands.gradient])]
@@ -271,6 +278,7 @@ def _summary(parts: list[_Part], results: Results) -> Verdict:
     # A plain error outranks an imprecise one, and the forward result its gradients.
     name = min(failed, key=lambda part: (part.explained_by is not None, list(results).index(part.name))).name
     also, error = sorted({part.name for part in failed} - {name}), max(part.error for part in failed)
+    causes = {part.possible_cause for part in failed}
     failed = [part for part in failed if part.name == name]
     worst = max(failed, key=lambda part: (part.explained_by is None, part.excess))
     count, elements = sum(part.wrong for part in failed), results[name].numel()
@@ -280,6 +288,7 @@ def _summary(parts: list[_Part], results: Results) -> Verdict:
         reason += f"; explained by {MEANINGS[kind]} (--allow {kind})"
     status = Status.IMPRECISE if kind else Status.WRONG
     symptom = Symptom.STATISTICS if statistic else Symptom.VALUES
+    cause = causes.pop() if len(causes) == 1 and not kind else None
     return Verdict(
-        status, reason, symptom, name, worst.worst, count, elements, also or None, error, None, worst.mismatch
+        status, reason, symptom, name, worst.worst, count, elements, also or None, error, None, worst.mismatch, cause
     )

@@ -13,7 +13,7 @@ from opconform.engine.child import TICK, Child, Lost
 from opconform.engine.machine import available_memory, core_count
 from opconform.engine.messages import Ready, Task
 from opconform.engine.settings import Settings
-from opconform.results.model import Result, Status
+from opconform.results.model import STRAY_CRASH, Result, Status
 from opconform.specs.cost import LARGE_BYTES, format_bytes
 
 #: A batch is about this much work, some 250 small cases.
@@ -194,8 +194,6 @@ class Pool:
             return
         # An earlier case may have spoilt the process. If this one passes alone, the crash is put down to the pair.
         pair = Case((*seat.previous.case().calls, *case.calls))
-        reason = (
-            f"{lost}\nThe last case does not fail alone: the crash depends on luck, or on this worker's earlier cases"
-        )
+        reason = f"{lost}\n{STRAY_CRASH}"
         seat.suspicion = Result.of(pair, Status.CRASH, reason, origin=seat.tasks[0].origin, worker=seat.child.name)
         seat.vacate()

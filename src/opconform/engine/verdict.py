@@ -22,6 +22,7 @@ class Verdict:
     closeness: float | None = None
     #: The tensors behind `worst`, for one block at most.
     mismatch: Mismatch | None = None
+    possible_cause: str | None = None
 
 
 def wrong(symptom: Symptom, reason: str, tensor: str | None = None) -> Verdict:

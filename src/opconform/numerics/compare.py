@@ -161,16 +161,18 @@ def _within(got: Tensor, expected: Expected, precision: Precision, spread: bool,
         comparison = Comparison(max(float(closeness), 0.0), _by_scale(got, expected.exact, precision.product_error))
     else:
         comparison = Comparison(max(float(closeness), 0.0))
-    if comparison.mismatch or comparison.undecided:
+    if comparison.mismatch:
         return comparison
-    if _admits_zero(exact, np.asarray(_array(bound))):
+    if comparison.undecided:
+        reason = comparison.undecided
+    elif _admits_zero(exact, np.asarray(_array(bound))):
         reason = "its bound is so wide on this data that an all-zero result would pass too"
     elif precision.is_lenient and _excuses_too_much(got, expected.exact, bound, rounding):
         reason = "the allowed precision leaves so few digits on this data that a gross error would pass too"
     else:
         return comparison
     if precision.lenient_unit and _is_nearly_exact(got, expected.exact, rounding):
-        return comparison
+        return Comparison(comparison.closeness)
     return (
         Comparison(undecided=reason, vacuous=True) if _equal(got, expected.exact, rounding).mismatch else Comparison()
     )

@@ -57,7 +57,7 @@ class Precision:
         if not self.lenient_unit:
             return error
         likely = 6 * magnitude + (2 * terms**0.5 + _leaning(terms, magnitude, exact)) * exact.abs()
-        return error + self.lenient_unit * likely.minimum(terms * magnitude)
+        return self.unless_half_overflow(error + self.lenient_unit * likely.minimum(terms * magnitude), magnitude)
 
     def scatter_error(self, counts: Tensor, magnitude: Tensor, exact: Tensor) -> Tensor:
         """`sum_error` where each element has its own number of terms. One term is a copy, and exact."""
@@ -75,6 +75,10 @@ class Precision:
     def unless_overflow(self, error: Tensor, largest_intermediate: Tensor) -> Tensor:
         """No bound holds where a correct kernel's own intermediate values may overflow."""
         return torch.where(largest_intermediate > self.largest, torch.inf, error)
+
+    def unless_half_overflow(self, error: Tensor, largest_sum: Tensor) -> Tensor:
+        """Nor where a sum that may be kept in half does not fit it."""
+        return torch.where(largest_sum > torch.finfo(self.dtype).max, torch.inf, error) if self.lenient_unit else error
 
 
 def _leaning(terms: Bound, magnitude: Tensor, exact: Tensor) -> Tensor:

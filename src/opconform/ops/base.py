@@ -217,7 +217,8 @@ def summed(run: Evaluation, name: str, terms: int) -> Expected:
 
     def error(precision: Precision) -> Tensor:
         magnitude = run.magnitudes[name].abs()
-        return precision.unless_overflow(precision.sum_error(terms, magnitude, exact), magnitude * terms)
+        error, undivided = precision.sum_error(terms, magnitude, exact), magnitude * terms
+        return precision.unless_overflow(precision.unless_half_overflow(error, undivided), undivided)
 
     return Expected(exact, error, typical=lambda p: p.typical_error(terms, run.magnitudes[name].abs(), exact))
 

@@ -148,7 +148,7 @@ class _Taps:
             taps = (centre - doubt).floor() + torch.arange(1 - kind.support, kind.support + 2)
             distance = (taps - centre).abs()
             least = kind.weight(distance).abs()
-            most = least + kind.uncertainty(distance, doubt, p.unit, p.lenient_unit)
+            most = least + kind.uncertainty(distance, doubt, p.unit, math.ceil(kind.roundings / 2) * p.lenient_unit)
         taps = padded(taps)
         pixels = taps.clamp(0, size - 1)
         inside = pixels == taps
@@ -212,7 +212,7 @@ class _Taps:
         for position, (size, axis) in enumerate(zip(self.sizes, self.axes)):
             if self.mode == "bicubic":
                 slope = cubic_slope(axis.distance)
-                slack = CUBIC_CURVATURE * axis.doubt + CUBIC.roundings * p.unit + p.lenient_unit
+                slack = CUBIC_CURVATURE * axis.doubt + CUBIC.roundings * (p.unit + p.lenient_unit / 2)
                 slopes = (slope, slope + slack * (axis.distance <= 2 + axis.doubt))
             else:
                 slopes = ((axis.distance <= 1 + axis.doubt).double(),) * 2

@@ -84,7 +84,7 @@ def run_facts(info: RunInfo) -> dict[str, str]:
 
 
 def explanation(finding: Finding) -> list[tuple[str, str]]:
-    worst = finding.worst_result if finding.worst_case != finding.case else None
+    worst = finding.worst_result if finding.worst_case != finding.case and finding.largest_error else None
     rows = [
         ("Worst", worst and f"{worst.case}\n{clipped(describe_failure(worst), 2 * LINE_LENGTH)}"),
         *(("Needs", each) for each in finding.needs),

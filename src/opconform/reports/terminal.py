@@ -7,6 +7,7 @@ import shlex
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
+from textwrap import shorten
 
 from rich import box
 from rich.console import Console
@@ -20,7 +21,6 @@ from opconform.reports.facts import (
     count_findings,
     explanation,
     extent,
-    one_line,
     precision_notes,
     regression_notes,
 )
@@ -153,10 +153,8 @@ def _print_findings(
     if findings[IN_FULL:]:
         console.print()
     for number, finding in enumerate(findings[IN_FULL : IN_FULL + IN_BRIEF], IN_FULL + 1):
-        line = (
-            f"{number}. {finding.result.status.upper()}  {one_line(finding.summary, BRIEF_LENGTH)} ({extent(finding)})"
-        )
-        console.print(line, style="red")
+        brief = shorten(printable(finding.summary), BRIEF_LENGTH, placeholder=" ...")
+        console.print(f"{number}. {finding.result.status.upper()}  {brief} ({extent(finding)})", style="red")
     if rest := findings[IN_FULL + IN_BRIEF :]:
         harms = ", ".join(f"{count} {harm}" for harm, count in Counter(str(each.harm) for each in rest).items())
         console.print(f"... and {len(rest)} more: {harms}")

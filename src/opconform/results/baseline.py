@@ -9,6 +9,7 @@ from opconform.errors import UsageError
 from opconform.results.error_text import cause
 from opconform.results.model import OF_VALUES, Result, Status, Symptom, Worst
 from opconform.results.run_info import RunInfo
+from opconform.specs import SPECS
 
 #: An error is of like size up to this many times the baseline's, and down to this share of it.
 LARGER, SMALLER = 3, 1 / 30
@@ -59,6 +60,7 @@ class Baseline:
         self.name, self.info = name, info
         self._checked: set[str] = set()
         self._failures: dict[str, Result] = {}
+        self._crashing_kins: set[str] = set()
         self.add(results)
 
     def add(self, results: Iterable[Result]) -> None:
@@ -67,6 +69,8 @@ class Baseline:
                 self._checked.add(result.case)
             if result.status.fails:
                 self._failures[result.case] = result
+            if result.status is Status.CRASH:
+                self._crashing_kins.add(kin_of(result))
 
     @property
     def is_empty(self) -> bool:
@@ -97,10 +101,17 @@ class Baseline:
             return None
         if obstacle := self.obstacle(ours, result.op):
             return obstacle
-        if result.case not in self._checked:
-            return "it did not check the same cases"
-        result.inherited = result.case in self._failures and is_shared(result, self._failures[result.case])
-        return None
+        result.inherited = self.shares(result)
+        return None if result.inherited or result.case in self._checked else "it did not check the same cases"
+
+    def shares(self, result: Result) -> bool:
+        if result.is_stray_crash:  # a corrupted heap brings down another case on each run
+            return kin_of(result) in self._crashing_kins
+        return result.case in self._failures and is_shared(result, self._failures[result.case])
+
+
+def kin_of(result: Result) -> str:
+    return SPECS[result.op].kin if result.op in SPECS else result.op
 
 
 def _rule(info: RunInfo) -> str:

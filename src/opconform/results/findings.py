@@ -59,6 +59,8 @@ class Finding:
     worst_result: Result | None = None
     #: If not, its cases only look alike: there was no time to test whether they have one cause.
     explained: bool = True
+    #: The lower precision that is its cause, as `--allow` names it.
+    precision: str | None = None
 
     @property
     def harm(self) -> Harm:

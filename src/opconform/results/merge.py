@@ -199,8 +199,8 @@ def _merged_findings(parts: Sequence[Part], warn: Callable[[str], None]) -> tupl
 
 def _same_fault(one: Finding, other: Finding) -> bool:
     """One lower precision explains both; or they fail in one way, and shrank to one case or have one explanation."""
-    if one.result.precision and one.explained and other.explained:
-        return one.result.precision == other.result.precision
+    if one.precision or other.precision:
+        return (one.precision, one.result.status) == (other.precision, other.result.status)
     kinds = [(f.result.op, f.result.status, f.result.symptom, f.result.tensor, f.explained) for f in (one, other)]
     explanations = [(sorted(f.needs), sorted(f.irrelevant), f.where, f.looks) for f in (one, other)]
     if one.result.status is Status.ERROR and cause(one.result.reason or "") != cause(other.result.reason or ""):

@@ -12,6 +12,8 @@ from opconform.cases.model import Call, Case
 #: Results go by these names, and each gradient by the name of its tensor.
 OUTPUT = "output"
 INDICES = "indices"
+#: Ends the reason of a crash that its case does not repeat.
+STRAY_CRASH = "The last case does not fail alone: the crash depends on luck, or on this worker's earlier cases"
 
 
 def result_label(name: str) -> str:
@@ -121,6 +123,8 @@ class Result:
     error: float | None = None
     #: Whether the baseline fails this case in the same way.
     inherited: bool = False
+    #: A lower precision that can cause this error, though it is too large to be allowed.
+    possible_cause: str | None = None
 
     @classmethod
     def of(cls, case: Case, status: Status, reason: str | None = None, **details: Any) -> Result:
@@ -141,6 +145,10 @@ class Result:
     @property
     def fails_run(self) -> bool:
         return self.status.fails and self.known is None and not self.inherited
+
+    @property
+    def is_stray_crash(self) -> bool:
+        return self.status is Status.CRASH and (self.reason or "").endswith(STRAY_CRASH)
 
     @property
     def precision(self) -> str | None:
@@ -199,7 +207,7 @@ class Result:
 _FIELDS = {field.name for field in fields(Result)}
 _TYPES: dict[str, Any] = {
     **dict.fromkeys(("case", "op", "dtype", "layout"), str),
-    **dict.fromkeys(("reason", "tensor", "mode", "origin", "worker", "known"), str | None),
+    **dict.fromkeys(("reason", "tensor", "mode", "origin", "worker", "known", "possible_cause"), str | None),
     **dict.fromkeys(("wrong", "elements", "call", "attempt"), int | None),
     **dict.fromkeys(("closeness", "device_seconds"), int | float | None),
     "formats": dict | None,

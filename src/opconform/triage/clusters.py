@@ -43,6 +43,10 @@ class Failure:
         return self.rest or self
 
     @property
+    def lower_precision(self) -> str | None:
+        return self.result.precision or self.result.possible_cause
+
+    @property
     def may_need_history(self) -> bool:
         return len(self.case.calls) > 1 or self.result.attempt is not None
 
@@ -61,6 +65,10 @@ class Example:
     @property
     def kind(self) -> Kind:
         return Kind.of(self.result)
+
+    @property
+    def is_specific(self) -> bool:
+        return bool(self.explanation.marks - {"dtype"})
 
     @property
     def keeps_state(self) -> bool:
@@ -83,7 +91,7 @@ class Rule:
         return failure.call.op == self.op and all(meets)
 
     def covers(self, failure: Failure) -> bool:
-        return _compatible(self.kind, failure.kind, _is_specific(self.example)) and self.selects(failure)
+        return _compatible(self.kind, failure.kind, self.example.is_specific) and self.selects(failure)
 
     def admit(self, failure: Failure) -> None:
         """Taking one fault's trigger out of a case can put in another's. The case itself then has the first."""
@@ -113,10 +121,6 @@ def _widened(conditions: dict[str, Condition], failure: Failure) -> dict[str, Co
     return {name: condition for name, condition in widened.items() if condition != Condition()}
 
 
-def _is_specific(example: Example) -> bool:
-    return bool(example.explanation.marks - {"dtype"})
-
-
 def _compatible(first: Kind, second: Kind, specific: bool) -> bool:
     """Whether a fault that showed as `first` could also show as `second`.
 
@@ -136,6 +140,8 @@ class Cluster:
         self.example = example
         self.examples: list[Example] = []
         self.rules: list[Rule] = []
+        #: The lower precision that is its cause.
+        self.precision: str | None = None
 
     @classmethod
     def of(cls, example: Example, members: Iterable[Failure]) -> Cluster:
@@ -188,17 +194,17 @@ def _same_fault(first: Example, second: Example) -> bool:
     ours, theirs = first.explanation.marks, second.explanation.marks
     if first.case == second.case or (first.keeps_state and second.keeps_state):
         return True
-    if not (first.settled and second.settled and _compatible(first.kind, second.kind, _is_specific(first))):
+    if not (first.settled and second.settled and _compatible(first.kind, second.kind, first.is_specific)):
         return False
-    core = _essential(ours)
-    if ours == theirs or (core and core == _essential(theirs)):
+    core = essential(ours)
+    if ours == theirs or (core and core == essential(theirs)):
         return True
     if not ours <= theirs:
         return False
     known = features(second.case.last)
     meets = all(each.holds(known[name]) for name, each in first.explanation.conditions.items() if name in known)
-    return meets or (bool(ours) and not _essential(theirs - ours))
+    return meets or (bool(ours) and not essential(theirs - ours))
 
 
-def _essential(marks: set[str]) -> set[str]:
+def essential(marks: set[str]) -> set[str]:
     return {mark for mark in marks if not mark.startswith(_INCIDENTAL)}

@@ -11,6 +11,7 @@ from opconform.cases.canonical import is_int
 from opconform.cases.model import GRADIENT, Case, Fill, literal
 from opconform.cases.vocabulary import DTYPES, LAYOUTS
 from opconform.expectations.conditions import Condition
+from opconform.language import parse_case
 from opconform.results.model import Result, Status
 from opconform.specs import get_spec
 from opconform.specs.base import REQUIRED
@@ -34,6 +35,7 @@ from opconform.triage.ways import Way
 SMALL_COUNT, SMALL_SIZE = 3, 8
 MODULI = (2, 4, 8, 16, 32, 64, 128, 256)
 SPATIAL = ("depth", "height", "width")
+UNRELATED_CALLS = "pad(f32[1], (0,1)); pixel_shuffle(f32[1,1,1], 1)"
 
 
 class Strength(IntEnum):
@@ -122,6 +124,11 @@ class Explainer:
                 self._extent(name, size)
 
     def _sequence(self) -> None:
+        self.found.marks.add("state")
+        unrelated = next(call for call in parse_case(UNRELATED_CALLS).calls if call.op != self.call.op)
+        if self._way.persists(self.probe.run(Case((*[unrelated] * (len(self.case.calls) - 1), self.call)), fresh=True)):
+            self.found.needs.append("any earlier call, perhaps only because the last one then draws other data")
+            return
         before = features(self.case.calls[-2])
         differences = [name for name, value in self.now.items() if literal(before.get(name)) != literal(value)]
         what = f"that differs in {', '.join(differences)}" if differences else "with the same arguments and other data"
@@ -129,7 +136,6 @@ class Explainer:
         self.found.needs.append(
             f"an earlier call {what}" if count == 1 else f"{count} earlier calls, the last one {what}"
         )
-        self.found.marks.add("state")
 
     def _choice(self, name: str, values: Sequence[Any], usual: Any) -> None:
         current = self.now[name]
@@ -243,7 +249,7 @@ class Explainer:
             found.irrelevant += [name] * bool(failing)
             found.free += [name] * bool(failing)
             return
-        if not below and not failing:
+        if not below and not failing and len(passing) > 1:
             found.needs.append(f"{name} {size} (not at {_listed(passing[:3])})")
             found.cures.append(Cure(name, passing[0], Strength.SIZE))
             found.conditions[name] = Condition(max=size, min=size)
@@ -252,9 +258,9 @@ class Explainer:
         words, condition = _size_rule(size, failing, passing)
         found.conditions[name] = condition
         found.free += [name] * (not passing)
-        if below:
-            found.needs.append(f"{name} {words}")
         regular = not passing or condition != Condition(min=size)
+        if below and (regular or size > SMALL_COUNT):  # other sizes draw other data, which may hide the fault
+            found.needs.append(f"{name} {words}")
         if below and regular and size > (SMALL_SIZE if spatial else SMALL_COUNT):
             found.marks.add(f"large {' '.join([*name.split()[:-1], 'size']) if spatial else name}")
             found.cures.append(Cure(name, size - 1, Strength.SIZE))

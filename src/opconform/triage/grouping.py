@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 
+from opconform.numerics.allowances import MEANINGS
 from opconform.results.findings import NOT_EXPLAINED, Finding
 from opconform.results.harm import worst_of
 from opconform.results.model import OUTPUT, Status, result_label
 from opconform.specs import get_spec
-from opconform.triage.clusters import Cluster, Example, Failure
+from opconform.triage.clusters import Cluster, Example, Failure, essential
 from opconform.triage.investigate import OUT_OF_TIME
 from opconform.triage.shrink import elements
 
@@ -24,7 +25,7 @@ def across_operators(clusters: Iterable[Cluster]) -> list[Cluster]:
     for cluster in filter(lambda each: each.members, clusters):
         example = cluster.example
         kind, marks = example.kind, frozenset(example.explanation.marks)
-        is_telling = kind.status is Status.ERROR or (kind.symptom is not None and bool(marks))
+        is_telling = kind.status is Status.ERROR or (kind.symptom is not None and bool(essential(set(marks))))
         may_join = is_telling and example.settled and not cluster.keeps_state
         groups[(kind, marks) if may_join else cluster].append(cluster)
     joined = []
@@ -45,16 +46,17 @@ def is_of_one_kin(cluster: Cluster) -> bool:
 
 
 def by_precision(failures: Iterable[Failure]) -> list[Cluster]:
-    """One lower precision is one cause. Each cluster's example is still to be shrunk."""
-    groups: dict[str, list[Failure]] = defaultdict(list)
+    """One lower precision is one cause, with its gross errors apart. Each cluster's example is still to be shrunk."""
+    groups: dict[Hashable, list[Failure]] = defaultdict(list)
     for failure in failures:
-        groups[failure.kind.message].append(failure)
+        groups[failure.lower_precision, failure.kind.status].append(failure)
     clusters = []
     for members in groups.values():
         typical = sorted(each.result.relative_error for each in members)[len(members) // 2]
         telling = (each for each in members if each.result.relative_error >= typical)
         first = min(telling, key=lambda each: (len(each.case.calls), elements(each.call) < 24, elements(each.call)))
         clusters.append(Cluster.of(Example(first.case, first.result, notes=[OUT_OF_TIME]), members))
+        clusters[-1].precision = first.lower_precision
     return clusters
 
 
@@ -72,8 +74,12 @@ def finding_of(cluster: Cluster, *, explained: bool = True) -> Finding:
     explanation, result = example.explanation, example.result
     ops = sorted({member.call.op for member in members})
     what = (result.reason or "").split("\n")[0].split("; its last")[0]
-    if result.precision:
-        what = f"imprecise, {what.partition('; ')[2]}"
+    notes = [*example.notes, *[f"the cases are of {', '.join(ops)}"] * (len(ops) > 1)]
+    if (kind := cluster.precision) and result.status is Status.WRONG:
+        what = f"gross errors, put down to {MEANINGS[kind]}"
+        notes.append(f"no allowance accepts errors this large; --allow {kind} leaves these cases undecided")
+    elif kind:
+        what = f"imprecise, explained by {MEANINGS[kind]} (--allow {kind})"
     elif result.worst is not None:
         what = f"{result.status} {result_label(result.tensor or OUTPUT)}"
     where = ", ".join(ops) if len(ops) <= NAMED_OPERATORS else f"{len(ops)} operators"
@@ -87,10 +93,11 @@ def finding_of(cluster: Cluster, *, explained: bool = True) -> Finding:
         summary=summary if explained else f"{NOT_EXPLAINED}: {summary}",
         needs=explanation.needs,
         irrelevant=explanation.irrelevant,
-        notes=[*example.notes, *[f"the cases are of {', '.join(ops)}"] * (len(ops) > 1)],
+        notes=notes,
         patterns=list(patterns.values()) if example.settled or cluster.keeps_state else [],
         members=[member.result.case for member in members],
         worst_case=worst.case,
         worst_result=worst,
         explained=explained,
+        precision=cluster.precision,
     )

@@ -6,6 +6,7 @@ import random
 from collections import Counter, deque
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 
 from opconform.cases.model import Call, Case
 from opconform.results.harm import error_size
@@ -30,13 +31,15 @@ class Investigation:
     def __init__(self, failures: list[Failure], history: Callable[[Failure], list[Call]]) -> None:
         self.hangs = failures[0].kind.status is Status.TIMEOUT
         self.clusters: list[Cluster] = []
-        #: The imprecise cases that no plain fault accounts for.
+        #: The failures that a lower precision accounts for, and no plain fault.
         self.rounding: list[Failure] = []
-        #: Those that no example may explain, and those that wait to be tested against one that may.
-        self._pending = [each for each in failures if each.kind.status is not Status.IMPRECISE]
+        #: Those that no example may explain, those that wait to be tested against one that may, and those that may
+        #: come from a lower precision.
+        self._pending = [each for each in failures if not each.lower_precision]
         self._candidates: deque[tuple[Rule, Failure]] = deque()
-        imprecise = [each for each in failures if each.kind.status is Status.IMPRECISE]
-        self._imprecise = deque(sorted(imprecise, key=_priority))
+        doubtful = (each for each in failures if each.lower_precision)
+        self._doubtful = deque(sorted(doubtful, key=lambda each: (not each.result.precision, _priority(each))))
+        self._rounding_ops: set[str] = set()
         self._rules: list[Rule] = []
         self._examples: dict[Case, Example] = {}
         self._twins_tried: Counter[str] = Counter()
@@ -44,12 +47,13 @@ class Investigation:
 
     @property
     def left(self) -> int:
-        return len(self._pending) + len(self._candidates) + len(self._imprecise)
+        return len(self._pending) + len(self._candidates) + len(self._doubtful)
 
     def conclude(self) -> list[Failure]:
         """Returns the failures that are not explained. The judge has already tested the imprecise ones."""
-        self.rounding += self._imprecise
-        return sorted([*self._pending, *(failure for _, failure in self._candidates)], key=_priority)
+        self.rounding += [each for each in self._doubtful if each.result.precision]
+        gross = [each for each in self._doubtful if not each.result.precision]
+        return sorted([*self._pending, *(failure for _, failure in self._candidates), *gross], key=_priority)
 
     def step(self, probe: Probe) -> None:
         """One turn. Raises `OutOfTime`, and then loses no failure."""
@@ -63,20 +67,32 @@ class Investigation:
             self._candidates.popleft()
             failure.ruled_out.append(rule)
             rule.admit(failure) if is_member else self._place(failure, self._rules)
-        while self._imprecise and not (self._pending or self._candidates):
-            self._sort_imprecise(probe)
+        while self._doubtful and not (self._pending or self._candidates):
+            self._sort_doubtful(probe)
 
     def _place(self, failure: Failure, rules: list[Rule]) -> None:
         rule = next((each for each in rules if each not in failure.ruled_out and each.covers(failure.current)), None)
         self._pending.append(failure) if rule is None else self._candidates.append((rule, failure))
 
-    def _sort_imprecise(self, probe: Probe) -> None:
-        failure = self._imprecise[0]
-        self._twins_tried[failure.call.op] += 1
-        in_doubt = self._twins_tried[failure.call.op] <= TWINS or any(rule.selects(failure) for rule in self._rules)
-        failure.rest = plain_twin(probe, failure) if in_doubt else None
-        self._imprecise.popleft()
-        self._place(failure, self._rules) if failure.rest else self.rounding.append(failure)
+    def _sort_doubtful(self, probe: Probe) -> None:
+        """A gross error is put down to a lower precision only in an operator that shows its slight ones too."""
+        failure = self._doubtful[0]
+        op, is_gross = failure.call.op, not failure.result.precision
+        self._twins_tried[op] += 1
+        if is_gross or self._twins_tried[op] <= TWINS or any(rule.selects(failure) for rule in self._rules):
+            failure.rest = plain_twin(probe, failure)
+        is_plain = failure.rest is not None or (is_gross and op not in self._rounding_ops)
+        rivals = self._rules if is_gross and not is_plain else []
+        rules = [rule for rule in rivals if rule.example.is_specific and rule.covers(failure)]
+        owner = next((rule for rule in rules if belongs(probe, rule, replace(failure))), None)
+        self._doubtful.popleft()
+        if owner is not None:
+            owner.admit(failure)
+        elif is_plain:
+            self._place(failure, self._rules)
+        else:
+            self.rounding.append(failure)
+            self._rounding_ops.add(op)
 
     def _explain_last(self, probe: Probe) -> bool:
         """Deals with the last pending failure. Returns whether that took shrinking."""

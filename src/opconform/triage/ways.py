@@ -34,11 +34,14 @@ class Way:
 
     def __init__(self, result: Result) -> None:
         self.kind = Kind.of(result)
+        self._possible_cause = result.possible_cause
         self._of_values = result.symptom in OF_VALUES
         self._error = min(result.relative_error, 1) if self._of_values else 0.0
 
     def is_kept(self, result: Result) -> bool:
         """Whether a smaller case may stand for it."""
+        if result.possible_cause and not self._possible_cause:
+            return False
         return Kind.of(result) == self.kind and result.relative_error >= self._error / SHRINKING_LOSS
 
     def persists(self, result: Result) -> bool:
