@@ -113,3 +113,9 @@ GROSS = Result("c", Status.WRONG, "", Symptom.VALUES, "input", Worst((0,), 3.0, 
 )
 def test_a_gross_error_of_the_baseline_excuses_no_other(ours):
     assert is_shared(GROSS, GROSS) and not is_shared(ours, GROSS)
+
+
+def test_stale_memory_is_shared_whatever_it_held():
+    finite, not_a_number = replace(GROSS, error=1.9), replace(GROSS, error=float("inf"))
+    assert is_shared(finite, not_a_number) and is_shared(not_a_number, finite)
+    assert not is_shared(replace(not_a_number, wrong=9), finite)

@@ -219,16 +219,22 @@ class _Piece:
     def _possible_cause(self, name: str, got: Tensor) -> str | None:
         if got.dtype not in HALVES or HALF_ACCUMULATE in self.allowed:
             return None
-        return None if self._compare(name, got, self.allowed | {HALF_ACCUMULATE}).mismatch else HALF_ACCUMULATE
+        return (
+            None
+            if self._compare(name, got, self.allowed | {HALF_ACCUMULATE}, for_a_pass=False).mismatch
+            else HALF_ACCUMULATE
+        )
 
     def _is_rightly_zero(self, name: str, got: Tensor) -> bool:
         operands = [*self.operands.tensors.values(), *filter(torch.is_tensor, [self.operands.gradient])]
         scale = min(filter(None, (largest(each) for each in operands if each.is_floating_point())), default=0)
         return largest(self.expectations[name].exact) <= NOISE * scale and bool((got.abs() <= NEAR_ZERO * scale).all())
 
-    def _compare(self, name: str, got: Tensor, allowed: frozenset[str]) -> Comparison:
+    def _compare(self, name: str, got: Tensor, allowed: frozenset[str], *, for_a_pass: bool = True) -> Comparison:
         precision = precision_for(self.dtype, allowed)
-        comparison = compare(got, self.expectations[name], precision, spread=self.operands.spread)
+        comparison = compare(
+            got, self.expectations[name], precision, spread=self.operands.spread, for_a_pass=for_a_pass
+        )
         if comparison.mismatch and HALF_COMPUTE in allowed and self.dtype == torch.float32 and self._half_expectations:
             precision = precision_for(torch.float16, frozenset({HALF_ACCUMULATE}))
             rounding = torch.float16 if got.is_floating_point() else None
@@ -249,7 +255,7 @@ class _Piece:
         if kinds and mismatch.is_gross() and not self._is_rightly_zero(name, got):
             return None
         for kind in kinds:
-            comparison = self._compare(name, got, self.allowed | {kind})
+            comparison = self._compare(name, got, self.allowed | {kind}, for_a_pass=False)
             if comparison.mismatch is None and (comparison.undecided is None or comparison.vacuous):
                 return kind
         return None

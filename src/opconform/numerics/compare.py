@@ -47,12 +47,16 @@ class Mismatch:
     def relative_error(self) -> float:
         """The largest error over the largest value of either tensor. Infinite for a wrong NaN or infinity."""
         top = torch.finfo(self.got.dtype).max if self.got.is_floating_point() else math.inf
-        got, expected = (each.double().clamp(-top, top) for each in (self.got[self.wrong], self.expected[self.wrong]))
-        scale = got.abs().clamp(min=min(largest(self.expected), top)).maximum(expected.abs())
-        shares = ((got / scale - expected / scale).abs()).nan_to_num(math.inf)
+        got, expected = (each.double().numpy()[self.wrong.numpy()] for each in (self.got, self.expected))
+        overflows = np.isinf(got) | np.isinf(expected)
+        got, expected = got.clip(-top, top), expected.clip(-top, top)
+        scale = np.maximum(np.maximum(np.abs(got), np.abs(expected)), min(largest(self.expected), top))
+        with np.errstate(all="ignore"):
+            shares = np.abs(got / scale - expected / scale)
         # A value on the brink of overflow is only a little off if it lands on the other side.
-        shares[(self.got[self.wrong].isinf() | self.expected[self.wrong].isinf()) & (shares > GROSS_NORM)] = math.inf
-        return float(f"{largest(shares) if shares.isfinite().all() else math.inf:.3g}")
+        if not np.isfinite(shares).all() or (shares[overflows] > GROSS_NORM).any():
+            return math.inf
+        return float(f"{shares.max(initial=0):.3g}")
 
     def is_gross(self) -> bool:
         error = torch.where(self.wrong, self.got.double() - self.expected.double(), 0)
@@ -85,11 +89,18 @@ class Comparison:
 
 
 def compare(
-    got: Tensor, expected: Expected, precision: Precision, *, spread: bool = False, rounding: torch.dtype | None = None
+    got: Tensor,
+    expected: Expected,
+    precision: Precision,
+    *,
+    spread: bool = False,
+    rounding: torch.dtype | None = None,
+    for_a_pass: bool = True,
 ) -> Comparison:
     """Passes where `round(exact - error) <= got <= round(exact + error)`, rounding to `got`'s dtype or `rounding`.
 
     `spread` says that the inputs were independent, so that the error's mean and spread can be tested too.
+    Unless it is `for_a_pass`, the bound may be one that checks nothing.
     """
     if got.numel() == 0:
         return Comparison()
@@ -98,7 +109,7 @@ def compare(
         comparison = _equal(got, expected.exact, rounding)
     else:
         with np.errstate(all="ignore"):
-            comparison = _within(got, expected, precision, spread, rounding)
+            comparison = _within(got, expected, precision, spread, rounding, for_a_pass)
     if comparison.mismatch is None:
         return comparison
     if expected.undecided is not None:
@@ -130,7 +141,9 @@ def _array(bound: Bound) -> np.ndarray | float:
     return bound.numpy() if isinstance(bound, Tensor) else bound
 
 
-def _within(got: Tensor, expected: Expected, precision: Precision, spread: bool, rounding: torch.dtype) -> Comparison:
+def _within(
+    got: Tensor, expected: Expected, precision: Precision, spread: bool, rounding: torch.dtype, for_a_pass: bool
+) -> Comparison:
     assert expected.error is not None
     # NumPy from here on: its calls cost a fraction of torch's, and most tensors are tiny.
     values, exact = np.atleast_1d((got.float() if got.dtype in HALVES else got).numpy(), expected.exact.numpy())
@@ -163,6 +176,8 @@ def _within(got: Tensor, expected: Expected, precision: Precision, spread: bool,
         comparison = Comparison(max(float(closeness), 0.0))
     if comparison.mismatch:
         return comparison
+    if not for_a_pass:
+        return Comparison()
     if comparison.undecided:
         reason = comparison.undecided
     elif _admits_zero(exact, np.asarray(_array(bound))):

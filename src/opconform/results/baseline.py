@@ -15,6 +15,8 @@ from opconform.specs import SPECS
 LARGER, SMALLER = 3, 1 / 30
 #: So few wrong elements more are a matter of luck.
 FEW_ELEMENTS = 8
+#: From this error up nothing is left of the right value. A kernel that reads stale memory gives another on each run.
+GARBAGE = 0.9
 
 
 def is_shared(ours: Result, theirs: Result) -> bool:
@@ -41,6 +43,9 @@ def _is_of_like_size(ours: Result, theirs: Result) -> bool:
     )
     if ours.status is theirs.status is Status.IMPRECISE:
         return error <= LARGER * limit
+    same_elements = ours.tensor == theirs.tensor and math.isclose(ours.wrong or 0, theirs.wrong or 0, rel_tol=0.01)
+    if same_elements and min(error, limit) >= GARBAGE:
+        return True
     if ours.tensor != theirs.tensor or not SMALLER * limit <= error <= LARGER * limit:
         return False
     # A relative error stops growing near 1, and is that of the worst result only.

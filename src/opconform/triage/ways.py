@@ -34,13 +34,13 @@ class Way:
 
     def __init__(self, result: Result) -> None:
         self.kind = Kind.of(result)
-        self._possible_cause = result.possible_cause
+        self._lower_precision = result.possible_cause or result.precision
         self._of_values = result.symptom in OF_VALUES
         self._error = min(result.relative_error, 1) if self._of_values else 0.0
 
     def is_kept(self, result: Result) -> bool:
         """Whether a smaller case may stand for it."""
-        if result.possible_cause and not self._possible_cause:
+        if self._may_be_rounding(result):
             return False
         return Kind.of(result) == self.kind and result.relative_error >= self._error / SHRINKING_LOSS
 
@@ -49,8 +49,12 @@ class Way:
         if self._of_values:
             # Rounding errors beside a plain fault are another matter, and so is a plain fault beside them.
             alike = result.status is self.kind.status or self.kind.status is Status.IMPRECISE
-            return alike and result.symptom in OF_VALUES and not self.is_gone(result)
+            return alike and result.symptom in OF_VALUES and not (self.is_gone(result) or self._may_be_rounding(result))
         return result.status is Status.CRASH if self.kind.status is Status.CRASH else Kind.of(result) == self.kind
+
+    def _may_be_rounding(self, result: Result) -> bool:
+        """Where this failure cannot be."""
+        return bool(result.possible_cause) and not self._lower_precision
 
     def is_gone(self, result: Result) -> bool:
         """Whether the result would show this failure if it were there. A crash, for one, hides a wrong value."""
