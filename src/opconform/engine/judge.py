@@ -217,13 +217,14 @@ class _Piece:
         return _Part(name, 0, None, count, excess, worst, mismatch, explanation, mismatch.relative_error(), cause)
 
     def _possible_cause(self, name: str, got: Tensor) -> str | None:
-        if got.dtype not in HALVES or HALF_ACCUMULATE in self.allowed:
+        if got.dtype in HALVES:
+            kind = HALF_ACCUMULATE
+        elif got.dtype == torch.float32 and self.op.uses_matmul:
+            kind = TF32
+        else:
             return None
-        return (
-            None
-            if self._compare(name, got, self.allowed | {HALF_ACCUMULATE}, for_a_pass=False).mismatch
-            else HALF_ACCUMULATE
-        )
+        misses = kind in self.allowed or self._compare(name, got, self.allowed | {kind}, for_a_pass=False).mismatch
+        return None if misses else kind
 
     def _is_rightly_zero(self, name: str, got: Tensor) -> bool:
         operands = [*self.operands.tensors.values(), *filter(torch.is_tensor, [self.operands.gradient])]

@@ -88,9 +88,10 @@ class Finding:
 
 
 def harm_order(finding: Finding) -> tuple[object, ...]:
-    """Within one kind of harm, the order of magnitude of the error decides, and then the number of cases."""
+    """Within one kind of harm, plain faults come before a lower precision, then larger errors, then more cases."""
     magnitude = round(math.log10(min(finding.largest_error, 1) or 1e-30))
-    return finding.harm, finding.result.status is Status.IMPRECISE, not finding.explained, -magnitude, -finding.cases
+    is_imprecise = finding.result.status is Status.IMPRECISE
+    return finding.harm, is_imprecise, bool(finding.precision), not finding.explained, -magnitude, -finding.cases
 
 
 def worst_first(findings: Iterable[Finding]) -> list[Finding]:

@@ -123,7 +123,7 @@ class Result:
     error: float | None = None
     #: Whether the baseline fails this case in the same way.
     inherited: bool = False
-    #: A lower precision that can cause this error, though it is too large to be allowed.
+    #: A lower precision that can cause this `wrong` result, though the error is too large or too sparse to be sure.
     possible_cause: str | None = None
 
     @classmethod

@@ -46,7 +46,7 @@ def is_of_one_kin(cluster: Cluster) -> bool:
 
 
 def by_precision(failures: Iterable[Failure]) -> list[Cluster]:
-    """One lower precision is one cause, with its gross errors apart. Each cluster's example is still to be shrunk."""
+    """One lower precision is one cause, with its `wrong` results apart. Each cluster's example is still to be shrunk."""
     groups: dict[Hashable, list[Failure]] = defaultdict(list)
     for failure in failures:
         groups[failure.lower_precision, failure.kind.status].append(failure)
@@ -76,8 +76,8 @@ def finding_of(cluster: Cluster, *, explained: bool = True) -> Finding:
     what = (result.reason or "").split("\n")[0].split("; its last")[0]
     notes = [*example.notes, *[f"the cases are of {', '.join(ops)}"] * (len(ops) > 1)]
     if (kind := cluster.precision) and result.status is Status.WRONG:
-        what = f"gross errors, put down to {MEANINGS[kind]}"
-        notes.append(f"no allowance accepts errors this large; --allow {kind} leaves these cases undecided")
+        what = f"wrong values, put down to {MEANINGS[kind]}"
+        notes.append(f"with --allow {kind} these cases do not fail, and those with a gross error are undecided")
     elif kind:
         what = f"imprecise, explained by {MEANINGS[kind]} (--allow {kind})"
     elif result.worst is not None:

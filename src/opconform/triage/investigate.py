@@ -39,7 +39,7 @@ class Investigation:
         self._candidates: deque[tuple[Rule, Failure]] = deque()
         doubtful = (each for each in failures if each.lower_precision)
         self._doubtful = deque(sorted(doubtful, key=lambda each: (not each.result.precision, _priority(each))))
-        self._rounding_ops: set[str] = set()
+        self._precisions_seen: set[tuple[str, str | None]] = set()
         self._rules: list[Rule] = []
         self._examples: dict[Case, Example] = {}
         self._twins_tried: Counter[str] = Counter()
@@ -52,8 +52,8 @@ class Investigation:
     def conclude(self) -> list[Failure]:
         """Returns the failures that are not explained. The judge has already tested the imprecise ones."""
         self.rounding += [each for each in self._doubtful if each.result.precision]
-        gross = [each for each in self._doubtful if not each.result.precision]
-        return sorted([*self._pending, *(failure for _, failure in self._candidates), *gross], key=_priority)
+        wrong = [each for each in self._doubtful if not each.result.precision]
+        return sorted([*self._pending, *(failure for _, failure in self._candidates), *wrong], key=_priority)
 
     def step(self, probe: Probe) -> None:
         """One turn. Raises `OutOfTime`, and then loses no failure."""
@@ -75,14 +75,14 @@ class Investigation:
         self._pending.append(failure) if rule is None else self._candidates.append((rule, failure))
 
     def _sort_doubtful(self, probe: Probe) -> None:
-        """A gross error is put down to a lower precision only in an operator that shows its slight ones too."""
+        """A `wrong` result is put down to a lower precision only in an operator that is `imprecise` from it too."""
         failure = self._doubtful[0]
-        op, is_gross = failure.call.op, not failure.result.precision
+        op, is_wrong = failure.call.op, not failure.result.precision
         self._twins_tried[op] += 1
-        if is_gross or self._twins_tried[op] <= TWINS or any(rule.selects(failure) for rule in self._rules):
+        if is_wrong or self._twins_tried[op] <= TWINS or any(rule.selects(failure) for rule in self._rules):
             failure.rest = plain_twin(probe, failure)
-        is_plain = failure.rest is not None or (is_gross and op not in self._rounding_ops)
-        rivals = self._rules if is_gross and not is_plain else []
+        is_plain = failure.rest is not None or (is_wrong and (op, failure.lower_precision) not in self._precisions_seen)
+        rivals = self._rules if is_wrong and not is_plain else []
         rules = [rule for rule in rivals if rule.example.is_specific and rule.covers(failure)]
         owner = next((rule for rule in rules if belongs(probe, rule, replace(failure))), None)
         self._doubtful.popleft()
@@ -92,7 +92,7 @@ class Investigation:
             self._place(failure, self._rules)
         else:
             self.rounding.append(failure)
-            self._rounding_ops.add(op)
+            self._precisions_seen.add((op, failure.lower_precision))
 
     def _explain_last(self, probe: Probe) -> bool:
         """Deals with the last pending failure. Returns whether that took shrinking."""

@@ -64,10 +64,13 @@ def _plainest(case: Case, rule: Rule) -> Case:
 
 def plain_twin(probe: Probe, failure: Failure) -> Failure | None:
     """A plain fault's small errors can pass for a lower precision. Then a wider dtype shows them too."""
-    twin = vary(Case((failure.call,)), {DTYPE: "f64" if failure.call.input.dtype == "f32" else "f32"})
-    if twin is None or (result := probe.run(twin)).status is not Status.WRONG:
-        return None
-    is_alike = (
-        Way(failure.result).persists(result) and result.relative_error >= LIKE_SIZE * failure.result.relative_error
-    )
-    return Failure(result, twin) if is_alike else None
+    way, least_error = Way(failure.result), LIKE_SIZE * failure.result.relative_error
+    for dtype in ("f64",) if failure.call.input.dtype == "f32" else ("f32", "f64"):
+        if (twin := vary(Case((failure.call,)), {DTYPE: dtype})) is None:
+            break
+        result = probe.run(twin)
+        if not (way.persists(result) and result.relative_error >= least_error):
+            break
+        if result.status is Status.WRONG:
+            return Failure(result, twin)
+    return None
