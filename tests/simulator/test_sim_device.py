@@ -50,10 +50,12 @@ def test_operators_equal_contiguous_float32_rounded_once(dtype):
         inputs = [torch.randn(shape).to(dtype) for shape in shapes]
         on_device = [channels_last(x).npu().requires_grad_() for x in inputs]
         on_cpu = [x.float().requires_grad_() for x in inputs]
-        got, expected = operator(*on_device), operator(*on_cpu)
-        grad = torch.randn(expected.shape).to(dtype)
+        got = operator(*on_device)
+        with without_convolution_libraries():  # as the simulator does for a small call
+            expected = operator(*on_cpu)
+            grad = torch.randn(expected.shape).to(dtype)
+            expected_all = [expected, *torch.autograd.grad(expected, on_cpu, grad.float())]
         got_all = [got, *torch.autograd.grad(got, on_device, channels_last(grad).npu())]
-        expected_all = [expected, *torch.autograd.grad(expected, on_cpu, grad.float())]
         for got, expected in zip(got_all, expected_all):
             assert (got.device.type, got.dtype) == ("npu", dtype), name
             assert torch.equal(got.cpu(), expected.to(dtype)), name

@@ -14,9 +14,9 @@ def avg_pool2d(x, k, stride=None, padding=0):
         raise RuntimeError(f"no tiling for a row of {x.shape[3]} in {x.dtype}")
     y = F.avg_pool2d(x.double().contiguous(), k, stride, padding)
     if x.dtype == torch.float16:
-        y = y * (1 + 2**-9)
+        y = (y * 9).half().double() / 9
     if x.dtype == torch.float32:
-        y = y * (1 + 2e-5)
+        y = y * (1 + 1e-5)
     if x.stride(3) == 2:
         x.zero_()
     return (y * (3 if padding else 1)).to(x.dtype)

@@ -13,7 +13,7 @@ from opconform.results.model import INDICES, OUTPUT, Result, Status, Symptom
 from opconform.specs.features import BACKWARD, DTYPE, features
 from opconform.triage.explain import Explanation
 from opconform.triage.shrink import simplicity
-from opconform.triage.ways import Kind
+from opconform.triage.ways import VANISHING_LOSS, Kind
 
 #: One fault can show in any of these ways, depending on the case.
 _RELATED = {Symptom.VALUES, Symptom.SHAPE}
@@ -21,6 +21,7 @@ _RELATED = {Symptom.VALUES, Symptom.SHAPE}
 _INCIDENTAL = ("data", "large ", "dtype")
 #: An example with an error of this size stands for its fault before a smaller one with less.
 GROSS_ERROR = 0.005
+MOSTLY = 0.8
 
 
 @dataclass
@@ -183,6 +184,16 @@ class Cluster:
         """Whether another small case shows this same fault."""
         return any(_same_fault(own, example) or _same_fault(example, own) for own in self.examples)
 
+    def spoils_the_gradient_of(self, other: Cluster) -> bool:
+        """Whether the other's cases are the few of this fault in which the output is right by luck."""
+        ours, theirs = self.example, other.example
+        if ours.kind.tensor != OUTPUT or theirs.kind.tensor in (OUTPUT, INDICES) or ours.kind.symptom not in _RELATED:
+            return False
+        backward = [member.result for member in self.members if theirs.kind.tensor in member.call.differentiated]
+        both = sum(theirs.kind.tensor in (result.also or ()) for result in backward)
+        is_usual = both > max(MOSTLY * len(backward), 2 * len(other.members))
+        return is_usual and ours.is_specific and _need_the_same(ours, theirs)
+
 
 def _rank(example: Example) -> tuple[Any, ...]:
     is_slight = error_size(example.result) < GROSS_ERROR
@@ -190,11 +201,19 @@ def _rank(example: Example) -> tuple[Any, ...]:
 
 
 def _same_fault(first: Example, second: Example) -> bool:
-    """They need the same unusual things; or `second` needs those of `first`, and only incidental ones more."""
-    ours, theirs = first.explanation.marks, second.explanation.marks
     if first.case == second.case or (first.keeps_state and second.keeps_state):
         return True
-    if not (first.settled and second.settled and _compatible(first.kind, second.kind, first.is_specific)):
+    smaller, larger = sorted(min(error_size(each.result), 1) for each in (first, second))
+    has_one_trigger = first.is_specific and first.explanation.marks == second.explanation.marks
+    if smaller < larger / VANISHING_LOSS and not has_one_trigger:
+        return False
+    return _compatible(first.kind, second.kind, first.is_specific) and _need_the_same(first, second)
+
+
+def _need_the_same(first: Example, second: Example) -> bool:
+    """They need the same unusual things; or `second` needs those of `first`, and only incidental ones more."""
+    ours, theirs = first.explanation.marks, second.explanation.marks
+    if not (first.settled and second.settled):
         return False
     core = essential(ours)
     if ours == theirs or (core and core == essential(theirs)):

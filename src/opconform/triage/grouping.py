@@ -46,7 +46,7 @@ def is_of_one_kin(cluster: Cluster) -> bool:
 
 
 def by_precision(failures: Iterable[Failure]) -> list[Cluster]:
-    """One lower precision is one cause, with its `wrong` results apart. Each cluster's example is still to be shrunk."""
+    """One lower precision is one cause, with its `wrong` results apart. The examples are still to be shrunk."""
     groups: dict[Hashable, list[Failure]] = defaultdict(list)
     for failure in failures:
         groups[failure.lower_precision, failure.kind.status].append(failure)

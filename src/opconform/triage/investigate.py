@@ -51,6 +51,12 @@ class Investigation:
 
     def conclude(self) -> list[Failure]:
         """Returns the failures that are not explained. The judge has already tested the imprecise ones."""
+        for other in list(self.clusters):
+            if owner := next((each for each in self.clusters if each.spoils_the_gradient_of(other)), None):
+                example = owner.example
+                owner.absorb(other)
+                owner.example = example
+                self.clusters.remove(other)
         self.rounding += [each for each in self._doubtful if each.result.precision]
         wrong = [each for each in self._doubtful if not each.result.precision]
         return sorted([*self._pending, *(failure for _, failure in self._candidates), *wrong], key=_priority)
