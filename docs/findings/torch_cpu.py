@@ -24,6 +24,27 @@ for _ in range(200):
 w = torch.rand(4, 2, 2, 1, 1).permute(0, 4, 1, 2, 3)
 F.conv3d(torch.rand(1, 2, 1, 1, 2), w, torch.rand(4), stride=3, padding=1, dilation=(1, 1, 3), groups=2)
 """,
+    "bfloat16-conv3d-crash": """
+w = torch.rand(1, 2, 2, 1, 1).bfloat16().permute(0, 4, 1, 2, 3)
+for _ in range(200):
+    F.conv3d(torch.rand(1, 1, 1, 1, 2).bfloat16(), w, stride=3, padding=1, dilation=(1, 1, 3))
+""",
+    "bfloat16-conv-gradient-unwritten": """
+w = torch.ones(1, 16, 2, dtype=torch.bfloat16, requires_grad=True)
+for _ in range(20):
+    stale = [torch.full((size,), 7.0) for size in range(8, 4096, 8)]
+    del stale
+    [gradient] = torch.autograd.grad(F.conv1d(torch.ones(1, 16, 1).bfloat16(), w, stride=2, padding=1).sum(), w)
+    if gradient[..., 0].any():
+        break
+print(gradient[0, :4].tolist(), "expected [0, 1] for each")
+""",
+    "half-grid-sample-channels-last-offsets": """
+x = torch.rand(2, 8, 67, 67).half()
+grid = torch.ones(2, 1, 1, 2).half()
+for each in (x.contiguous(memory_format=torch.channels_last), x):
+    print(F.grid_sample(each, grid, mode="nearest", align_corners=True)[1, :3].flatten(), "expected", x[1, :3, -1, -1])
+""",
     "group-norm-channels-last-variance": """
 x = torch.randn(1, 4, 5, 5) + 1000
 y = F.group_norm(x.contiguous(memory_format=torch.channels_last), 2)

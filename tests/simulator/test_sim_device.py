@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from sim_child import in_child, stderr_so_far
 
 from opconform.simulator import Settings, install, is_installed, why_unavailable
+from opconform.simulator.internals import without_convolution_libraries
 
 IMAGE, VOLUME = (2, 4, 7, 6), (2, 4, 5, 4, 3)
 OPERATORS = {

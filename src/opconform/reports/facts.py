@@ -119,5 +119,6 @@ def unexplained_failures(failures: int, findings: list[Finding]) -> int:
 
 def count_findings(failures: int, findings: list[Finding]) -> str:
     left = unexplained_failures(failures, findings)
-    found = f"{plural(sum(each.explained for each in findings), 'finding')}, worst first"
+    count = sum(each.explained for each in findings)
+    found = plural(count, "finding") + ", worst first" * (count > 1)
     return found + f"; {plural(left, 'failure')} {NOT_EXPLAINED}" * bool(left)

@@ -26,7 +26,14 @@ from opconform.results.model import Result, Status
 from opconform.specs import get_spec
 from opconform.specs.features import extents
 from opconform.triage.clusters import Cluster, Failure
-from opconform.triage.grouping import across_operators, by_precision, finding_of, is_of_one_kin, not_explained
+from opconform.triage.grouping import (
+    across_operators,
+    by_precision,
+    finding_of,
+    is_of_one_kin,
+    not_explained,
+    with_gradients,
+)
 from opconform.triage.investigate import Investigation, study
 from opconform.triage.isolate import alone
 from opconform.triage.probe import Deadline, OutOfTime, Probe
@@ -63,7 +70,7 @@ class Triage:
             lambda: progress(total - sum(each.left for each in investigations), total),
         )
         left = not_explained(failure for each in investigations for failure in each.conclude())
-        clusters = across_operators(cluster for each in investigations for cluster in each.clusters)
+        clusters = across_operators(cluster for each in investigations for cluster in with_gradients(each.clusters))
         rounding = by_precision(failure for each in investigations for failure in each.rounding)
         self.deadline.end = max(self.deadline.end, time.monotonic() + FINISHING_SHARE * self.seconds)
         unshrunk = deque(rounding)

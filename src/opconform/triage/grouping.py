@@ -19,6 +19,16 @@ WIDESPREAD = 3
 NAMED_OPERATORS = 4
 
 
+def with_gradients(clusters: list[Cluster]) -> list[Cluster]:
+    """Of one kin. A forward fault takes in the cases where only its wrong gradient shows."""
+    kept = list(clusters)
+    for other in clusters:
+        if owner := next((each for each in kept if each.spoils_the_gradient_of(other)), None):
+            owner.rules += other.rules
+            kept.remove(other)
+    return kept
+
+
 def across_operators(clusters: Iterable[Cluster]) -> list[Cluster]:
     """Joins those that raise one exception, or fail alike in many kins, on the same trigger. Never crashes."""
     groups: dict[Hashable, list[Cluster]] = defaultdict(list)

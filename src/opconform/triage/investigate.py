@@ -51,12 +51,6 @@ class Investigation:
 
     def conclude(self) -> list[Failure]:
         """Returns the failures that are not explained. The judge has already tested the imprecise ones."""
-        for other in list(self.clusters):
-            if owner := next((each for each in self.clusters if each.spoils_the_gradient_of(other)), None):
-                example = owner.example
-                owner.absorb(other)
-                owner.example = example
-                self.clusters.remove(other)
         self.rounding += [each for each in self._doubtful if each.result.precision]
         wrong = [each for each in self._doubtful if not each.result.precision]
         return sorted([*self._pending, *(failure for _, failure in self._candidates), *wrong], key=_priority)
@@ -72,13 +66,19 @@ class Investigation:
             is_member = belongs(probe, rule, failure)
             self._candidates.popleft()
             failure.ruled_out.append(rule)
-            rule.admit(failure) if is_member else self._place(failure, self._rules)
+            if is_member:
+                rule.admit(failure)
+            else:
+                self._place(failure, self._rules)
         while self._doubtful and not (self._pending or self._candidates):
             self._sort_doubtful(probe)
 
     def _place(self, failure: Failure, rules: list[Rule]) -> None:
         rule = next((each for each in rules if each not in failure.ruled_out and each.covers(failure.current)), None)
-        self._pending.append(failure) if rule is None else self._candidates.append((rule, failure))
+        if rule is None:
+            self._pending.append(failure)
+        else:
+            self._candidates.append((rule, failure))
 
     def _sort_doubtful(self, probe: Probe) -> None:
         """A `wrong` result is put down to a lower precision only in an operator that is `imprecise` from it too."""
