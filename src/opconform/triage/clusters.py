@@ -220,9 +220,7 @@ def _need_the_same(first: Example, second: Example) -> bool:
         return True
     if not ours <= theirs:
         return False
-    known = features(second.case.last)
-    meets = all(each.holds(known[name]) for name, each in first.explanation.conditions.items() if name in known)
-    return meets or (bool(ours) and not essential(theirs - ours))
+    return first.explanation.fits(features(second.case.last)) or (bool(ours) and not essential(theirs - ours))
 
 
 def essential(marks: set[str]) -> set[str]:

@@ -68,6 +68,10 @@ class Explanation:
     free: list[str] = field(default_factory=list)
     cures: list[Cure] = field(default_factory=list)
 
+    def fits(self, known: dict[str, Any]) -> bool:
+        """Whether a call with these features meets the conditions, as far as it has such features."""
+        return all(each.holds(known[name]) for name, each in self.conditions.items() if name in known)
+
 
 def _listed(values: Sequence[Any]) -> str:
     words = [literal(value) if isinstance(value, tuple) else str(value) for value in values]

@@ -81,32 +81,42 @@ class Investigation:
             self._candidates.append((rule, failure))
 
     def _sort_doubtful(self, probe: Probe) -> None:
-        """A `wrong` result is put down to a lower precision only in an operator that is `imprecise` from it too."""
+        """A lower precision is the last suspect. For a `wrong` result, the operator must be `imprecise` from it too."""
         failure = self._doubtful[0]
         op, is_wrong = failure.call.op, not failure.result.precision
+        is_first = (op, failure.lower_precision) not in self._precisions_seen
         self._twins_tried[op] += 1
         if is_wrong or self._twins_tried[op] <= TWINS or any(rule.selects(failure) for rule in self._rules):
             failure.rest = plain_twin(probe, failure)
-        is_plain = failure.rest is not None or (is_wrong and (op, failure.lower_precision) not in self._precisions_seen)
-        rivals = self._rules if is_wrong and not is_plain else []
-        rules = [rule for rule in rivals if rule.example.is_specific and rule.covers(failure)]
-        owner = next((rule for rule in rules if belongs(probe, rule, replace(failure))), None)
+        is_plain = failure.rest is not None or (is_wrong and is_first)
+        admit = self._known_fault_of(probe, failure) if not is_plain and (is_wrong or is_first) else None
         self._doubtful.popleft()
-        if owner is not None:
-            owner.admit(failure)
+        if admit is not None:
+            admit(failure)
         elif is_plain:
             self._place(failure, self._rules)
         else:
             self.rounding.append(failure)
             self._precisions_seen.add((op, failure.lower_precision))
 
+    def _known_fault_of(self, probe: Probe, failure: Failure) -> Callable[[Failure], None] | None:
+        """What adds it to a fault that it is shown to have. A cure by another dtype shows nothing here."""
+        for rule in self._rules:
+            is_rival = rule.example.is_specific and rule.kind.tensor == failure.kind.tensor and rule.selects(failure)
+            if is_rival and belongs(probe, rule, replace(failure)):
+                return rule.admit
+        stateful = self._stateful()
+        return stateful.add_unconditionally if stateful and _passes_alone(probe, failure) else None
+
+    def _stateful(self) -> Cluster | None:
+        return next((cluster for cluster in self.clusters if cluster.keeps_state), None)
+
     def _explain_last(self, probe: Probe) -> bool:
         """Deals with the last pending failure. Returns whether that took shrinking."""
         failure = self._pending[-1]
         now, way = failure.current, Way(failure.current.result)
-        stateful = next((cluster for cluster in self.clusters if cluster.keeps_state), None)
-        passes_alone = stateful is not None and now.result.symptom and way.is_gone(probe.run(Case((now.call,))))
-        case = None if passes_alone else alone(probe, now.case, now.result)
+        stateful = self._stateful()
+        case = None if stateful and _passes_alone(probe, now) else alone(probe, now.case, now.result)
         if stateful is not None and (case is None or case.last.repeat > 1):
             stateful.add_unconditionally(self._pending.pop())
             return False
@@ -134,6 +144,11 @@ class Investigation:
             random.Random(0).shuffle(others)  # so that the first tests meet any other fault among them
             for failure in others:
                 self._place(failure, [rule])
+
+
+def _passes_alone(probe: Probe, failure: Failure) -> bool:
+    """In the worker at hand. A crash does not say which call it was, and gets the full search."""
+    return failure.result.symptom is not None and Way(failure.result).is_gone(probe.run(Case((failure.call,))))
 
 
 def _priority(failure: Failure) -> tuple[object, ...]:

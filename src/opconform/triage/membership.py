@@ -21,7 +21,8 @@ LIKE_SIZE = 1 / 4
 def belongs(probe: Probe, rule: Rule, failure: Failure) -> bool:
     """It must stop failing without what the example needs. Where it goes on, `failure.rest` is what is left of it.
 
-    If the example needs nothing unusual, the case must instead go on failing without all that is unusual about it.
+    If the example needs nothing unusual, or the case meets only some of its needs, the case must go on failing without
+    all else that is unusual about it.
     """
     now = failure.current
     case, way = Case((now.call,)), Way(now.result)
@@ -34,7 +35,9 @@ def belongs(probe: Probe, rule: Rule, failure: Failure) -> bool:
             continue
         result = probe.run(cured)
         if way.is_gone(result):
-            return True
+            if rule.example.explanation.fits(now.features):
+                return True
+            break
         if way.persists(result):
             failure.rest, failure.presumed = Failure(result, cured), failure.presumed or rule
             return False

@@ -36,7 +36,7 @@ LAYOUT_ORDER = (*LAYOUTS, *NPU_FORMATS, "strides")
 #: Sizes to try before bisecting. A fault need not grow with size, so the ones around each block width come too.
 LADDER = (1, 2, 3, 4, 5, 6, 7, *(2**power + step for power in range(3, 32) for step in (0, 1)))
 SIMPLE_FILLS = (None, Fill("ints", (-3, 3)), Fill("uniform", (0, 1)))
-MAX_ROUNDS = 6
+MAX_ROUNDS, MAX_STEPS = 6, 32
 
 
 def elements(call: Call) -> int:
@@ -151,8 +151,9 @@ class Shrinker:
         large = [name for name, value in numbers.items() if _largest(value) > 2]
         for pair in itertools.combinations(large, 2):
             for step in _STEPS:
-                while self._take({name: _each(features(self.call).get(name), step) for name in pair}):
-                    pass
+                for _ in range(MAX_STEPS):
+                    if not self._take({name: _each(features(self.call).get(name), step) for name in pair}):
+                        break
 
     def _reduce_options(self) -> None:
         for name in options(self.call):
