@@ -184,13 +184,15 @@ class Explainer:
 
     def _changed_from(self, name: str, default: Any, words: str) -> None:
         failing, passing = self._split(name, [default])
-        if not failing and not passing:  # the default does not fit so small an input
-            sizes = {each: size + SMALL_SIZE for each, size in extents(self.call).items() if each in SPATIAL}
-            roomy = vary(self.case, sizes)
-            if roomy is not None and self._way.persists(self.probe.run(roomy)):
-                failing, passing = self._split(name, [default], roomy)
+        # The default may not fit so small an input, or the option may only make up for the input's size.
+        growth = 1 if passing else SMALL_SIZE
+        sizes = {each: size + growth for each, size in extents(self.call).items() if each in SPATIAL}
+        roomy = None if failing else vary(self.case, sizes)
+        if roomy is not None and self._way.persists(self.probe.run(roomy)):
+            failing, passing_with_room = self._split(name, [default], roomy)
+            passing = passing or passing_with_room
         if failing:
-            self.found.irrelevant.append(name)
+            self.found.irrelevant += [name] * (not passing)
             return
         self.found.conditions[name] = Condition(none_of=(default,))
         if passing:  # otherwise the default does not fit the other arguments, and nothing was learnt

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -12,7 +12,7 @@ from opconform.cases.model import Call, Case
 from opconform.results.harm import error_size
 from opconform.results.model import Status
 from opconform.triage.clusters import Cluster, Example, Failure, Rule
-from opconform.triage.explain import Explainer
+from opconform.triage.explain import Explainer, Explanation
 from opconform.triage.isolate import alone, with_history
 from opconform.triage.membership import belongs, plain_twin
 from opconform.triage.probe import OutOfTime, Probe
@@ -125,7 +125,10 @@ class Investigation:
             example = Example(failure.case, failure.result, notes=[UNREPEATABLE])
             example.explanation.marks.add("luck")
         else:
-            example = study(probe, case, self._examples)
+            # Shrinking can put in the trigger of a fault that the case was just shown not to have.
+            lacked = (rule.example.explanation for rule in failure.ruled_out if failure.presumed is None)
+            avoided = [each for each in lacked if not each.fits(now.features)]
+            example = study(probe, case, self._examples, avoided=avoided)
         self._add(example, self._pending.pop())
         return True
 
@@ -158,12 +161,14 @@ def _priority(failure: Failure) -> tuple[object, ...]:
     return now.call.repeat > 1, len(now.case.calls), size, elements(now.call) < 24, elements(now.call), now.result.case
 
 
-def study(probe: Probe, start: Case, known: dict[Case, Example], *, explain: bool = True) -> Example:
+def study(
+    probe: Probe, start: Case, known: dict[Case, Example], *, explain: bool = True, avoided: Sequence[Explanation] = ()
+) -> Example:
     """Shrinks and explains a case that fails in a new process. `known` keeps the examples, by their cases."""
     first = probe.run(start, fresh=True)
     way, probe.isolated = Way(first), len(start.calls) > 1
     while True:
-        shrinker, notes = Shrinker(probe, start, way), []
+        shrinker, notes = Shrinker(probe, start, way, [each.fits for each in avoided]), []
         try:
             shrinker.run()
         except OutOfTime:

@@ -58,10 +58,12 @@ def vary(case: Case, changes: dict[str, Any], only: int | None = None) -> Case |
 
 
 class Shrinker:
-    """`case` is always the simplest so far, also after `OutOfTime`."""
+    """`case` is always the simplest so far, also after `OutOfTime`. It never takes on features that `avoided` accept."""
 
-    def __init__(self, probe: Probe, case: Case, way: Way) -> None:
-        self.probe, self.case, self.way = probe, case, way
+    def __init__(
+        self, probe: Probe, case: Case, way: Way, avoided: Sequence[Callable[[dict[str, Any]], bool]] = ()
+    ) -> None:
+        self.probe, self.case, self.way, self._avoided = probe, case, way, avoided
         self._work = 2 * case_cost(case).work
         self._only: int | None = None
 
@@ -72,6 +74,8 @@ class Shrinker:
     def _take(self, changes: dict[str, Any]) -> bool:
         candidate = vary(self.case, changes, self._only)
         if candidate is None or candidate == self.case or case_cost(candidate).work > self._work:
+            return False
+        if any(accepts(features(candidate.last)) for accepts in self._avoided):
             return False
         if not self.way.is_kept(self.probe.run(candidate)):
             return False
