@@ -58,7 +58,7 @@ def vary(case: Case, changes: dict[str, Any], only: int | None = None) -> Case |
 
 
 class Shrinker:
-    """`case` is always the simplest so far, also after `OutOfTime`. It never takes on features that `avoided` accept."""
+    """`case` is always the simplest so far, also after `OutOfTime`. It takes no features that `avoided` accept."""
 
     def __init__(
         self, probe: Probe, case: Case, way: Way, avoided: Sequence[Callable[[dict[str, Any]], bool]] = ()
