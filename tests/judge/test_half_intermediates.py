@@ -59,3 +59,17 @@ def test_a_sample_from_the_wrong_pixel_never_passes(mode, width):
 
     line = f"grid_sample(T[1,2,3,{width}], T[1,8,8,2], mode='{mode}') for T in (f16, bf16)"
     assert "pass" not in statuses(line, shifted, allow="half-accumulate")
+
+
+def test_a_sum_may_overflow_but_never_passes_and_saturating_stays_wrong():
+    def overflows(x, size):
+        return x.sum(-1, keepdim=True) / x.shape[-1]
+
+    def saturates(x, weight):
+        return F.conv1d(x.double(), weight.double()).clamp(-65504, 65504).half()
+
+    mean = "adaptive_avg_pool1d(f16[2,3,8].uniform(20000,60000), 1)"
+    assert statuses(mean, overflows) == {"wrong": 1}
+    assert statuses(mean, overflows, allow="half-accumulate") == {"undecided": 1}
+    product = "conv1d(f16[1,1,40].uniform(100,350), f16[1,1,1].values(200))"
+    assert statuses(product, saturates) == statuses(product, saturates, allow="half-accumulate") == {"wrong": 1}

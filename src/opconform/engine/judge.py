@@ -233,6 +233,8 @@ class _Piece:
 
     def _compare(self, name: str, got: Tensor, allowed: frozenset[str], *, for_a_pass: bool = True) -> Comparison:
         precision = precision_for(self.dtype, allowed)
+        if precision.lenient_unit and not got.isfinite().all():
+            precision = replace(precision, half_overflows=True)
         comparison = compare(
             got, self.expectations[name], precision, spread=self.operands.spread, for_a_pass=for_a_pass
         )

@@ -206,6 +206,8 @@ def _admits_zero(exact: np.ndarray, bound: np.ndarray) -> bool:
 def _excuses_too_much(got: Tensor, exact: Tensor, error: Bound, rounding: torch.dtype) -> bool:
     bound = torch.as_tensor(error, dtype=torch.float64).expand(got.shape)
     if not (finite := exact.to(rounding).isfinite()).all():
+        if (got.isfinite() & ~finite & bound.isinf()).any():
+            return True
         got, exact, bound = got[finite], exact[finite], bound[finite]
     bounded = bound.isfinite()
     is_wide = bound[bounded].sum() > WIDE_ALLOWANCE * exact[bounded].abs().sum()

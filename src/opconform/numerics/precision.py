@@ -23,8 +23,8 @@ class Precision:
     """A kernel computes in float32 or better, and rounds once to `dtype`.
 
     `unit`, `tiny` and `largest` describe what it computes in: the unit roundoff, the smallest subnormal and the
-    largest number. The `half_` pair describes a half `dtype`, and is 0 for any other. The last three are 0 unless a
-    lower precision is allowed.
+    largest number. The `half_` pair describes a half `dtype`, and is 0 for any other. `product_error` and the `lenient_`
+    pair are 0 unless a lower precision is allowed.
     """
 
     dtype: torch.dtype
@@ -36,6 +36,8 @@ class Precision:
     product_error: float
     lenient_unit: float
     lenient_tiny: float
+    #: Whether sums in half may have overflowed. That excuses nothing in a result that is finite throughout.
+    half_overflows: bool = False
 
     @property
     def is_lenient(self) -> bool:
@@ -78,7 +80,9 @@ class Precision:
 
     def unless_half_overflow(self, error: Tensor, largest_sum: Tensor) -> Tensor:
         """Nor where a sum that may be kept in half does not fit it."""
-        return torch.where(largest_sum > torch.finfo(self.dtype).max, torch.inf, error) if self.lenient_unit else error
+        return (
+            torch.where(largest_sum > torch.finfo(self.dtype).max, torch.inf, error) if self.half_overflows else error
+        )
 
 
 def _leaning(terms: Bound, magnitude: Tensor, exact: Tensor) -> Tensor:
