@@ -23,8 +23,8 @@ class Precision:
     """A kernel computes in float32 or better, and rounds once to `dtype`.
 
     `unit`, `tiny` and `largest` describe what it computes in: the unit roundoff, the smallest subnormal and the
-    largest number. The `half_` pair describes a half `dtype`, and is 0 for any other. `product_error` and the `lenient_`
-    pair are 0 unless a lower precision is allowed.
+    largest number. The `half_` pair describes a half `dtype`, and is 0 for any other. `product_error` and the
+    `lenient_` pair are 0 unless a lower precision is allowed.
     """
 
     dtype: torch.dtype
