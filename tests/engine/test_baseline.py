@@ -119,3 +119,19 @@ def test_stale_memory_is_shared_whatever_it_held():
     finite, not_a_number = replace(GROSS, error=1.9), replace(GROSS, error=float("inf"))
     assert is_shared(finite, not_a_number) and is_shared(not_a_number, finite)
     assert not is_shared(replace(not_a_number, wrong=9), finite)
+
+
+@pytest.mark.parametrize("baseline", ["gpu.py", "gpu"])
+@pytest.mark.parametrize(("crashes", "status"), [(2, 0), (99, 1)], ids=["by luck", "always"])
+def test_a_crash_on_another_case_is_inherited_only_if_it_is_by_luck(folder, baseline, crashes, status):
+    (folder / "count").write_text("")
+    source = f"""
+    def avg_pool2d(x, k):
+        if x.shape[1] == 6 and os.path.getsize("count") < {crashes}:
+            with open("count", "a") as count:
+                count.write("x")
+            os.abort()
+        return F.avg_pool2d(x, k)
+    """
+    done = run(folder, write_kernels(folder, source, "unsteady.py"), baseline, "--no-shrink", "-j1")
+    assert done.returncode == status and "1 crash" in done.stdout

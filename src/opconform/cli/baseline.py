@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import closing, suppress
 from pathlib import Path
@@ -14,8 +15,10 @@ from opconform.errors import CaseError, UsageError
 from opconform.language import parse_case
 from opconform.results.baseline import Baseline, kin_of
 from opconform.results.folder import ResultsFolder
-from opconform.results.model import Result
+from opconform.results.model import Result, Status
 from opconform.results.run_info import RunInfo
+
+FEW_CRASHES, RETRIES = 2, 6
 
 
 def stored_baseline(name: str, warn: Callable[[str], None]) -> Baseline | None:
@@ -43,14 +46,14 @@ class LiveBaseline(Baseline):
             raise UsageError(f"the baseline is no results folder, and as a backend it cannot start: {error}") from None
 
     def catch_up(self, results: Callable[[], Iterable[Result]]) -> None:
-        failed = [result.case for result in results() if result.status.fails]
+        failed = [result.case for result in results() if result.status.fails and result.case not in self._checked]
         with closing(self._open_runner()) as runner, Meter("checking the baseline", len(failed)) as meter:
             runner.start()
             for done, result in enumerate(runner.run(_tasks(failed)), 1):
                 self.add([result])
                 if meter.is_due():
                     meter.show(done, f"{done:,} of {len(failed):,} failing cases")
-            kins = {kin_of(result) for result in results() if result.is_stray_crash and not self.shares(result)}
+            kins = {kin_of(result) for result in results() if self.is_by_luck(result) and not self.shares(result)}
             self.add(runner.run(_tasks(result.case for result in results() if kin_of(result) in kins)))
             # Even where nothing failed, it has to show that it can check one of the cases.
             others = (result.case for result in results() if result.status.checked)
@@ -58,6 +61,20 @@ class LiveBaseline(Baseline):
                 self.add([result])
                 if not self.is_empty:
                     break
+
+
+def unsteady_crashes(runner: Runner, crashes: Iterable[Result]) -> set[str]:
+    """The cases that survive in one of a few new workers. Many crashes in one kin of operators are no bad luck."""
+    by_kin: dict[str, list[str]] = defaultdict(list)
+    for result in crashes:
+        by_kin[kin_of(result)].append(result.case)
+
+    def survives(case: str) -> bool:
+        runner.release()
+        return any(result.status is Status.PASS for result in runner.run(_tasks([case])))
+
+    few = (case for cases in by_kin.values() if len(cases) <= FEW_CRASHES for case in cases)
+    return {case for case in few if any(survives(case) for _ in range(RETRIES))}
 
 
 def _tasks(lines: Iterable[str]) -> Iterable[Task]:

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from opconform.backends.names import kernels_path
 from opconform.backends.sources import fingerprint
-from opconform.cli.baseline import LiveBaseline, stored_baseline
+from opconform.cli.baseline import LiveBaseline, stored_baseline, unsteady_crashes
 from opconform.cli.config import Config, parse_duration
 from opconform.cli.main import INTERRUPTED
 from opconform.cli.messages import warn
@@ -31,7 +31,7 @@ from opconform.reports.write import write_reports
 from opconform.results.baseline import Baseline
 from opconform.results.findings import Finding
 from opconform.results.folder import ResultsFolder
-from opconform.results.model import Result
+from opconform.results.model import Result, Status
 from opconform.results.run_info import RunInfo
 from opconform.results.summary import Summary
 from opconform.suites.targets import GENERATED, SUITES, load_target
@@ -184,7 +184,7 @@ class Session:
                         meter.show(progress()[0], f"{summary.total:,} cases, {summary.failures:,} failed")
             runner.release()
             if self.baseline and summary.checked:
-                summary = self._compare(self.baseline, info)
+                summary = self._compare(runner, self.baseline, info)
             info.complete = True
             if self.expectations is not None:
                 self.expectations.conclude(info, summary)
@@ -209,8 +209,13 @@ class Session:
             self.console.print("Interrupted. The results so far are saved; add --resume to go on.")
         return INTERRUPTED if interrupted else summary.verdict(info)[0]
 
-    def _compare(self, baseline: Baseline, info: RunInfo) -> Summary:
+    def _compare(self, runner: Runner, baseline: Baseline, info: RunInfo) -> Summary:
         baseline.catch_up(self.folder.results)
+        crashes = (each for each in self.folder.results() if each.status is Status.CRASH and not each.is_stray_crash)
+        baseline.unsteady = unsteady_crashes(runner, (each for each in crashes if not baseline.shares(each)))
+        runner.release()
+        if baseline.unsteady:
+            baseline.catch_up(self.folder.results)
         baseline.require_a_shared_case(result.case for result in self.folder.results())
 
         def marked(result: Result) -> Result:

@@ -66,6 +66,8 @@ class Baseline:
         self._checked: set[str] = set()
         self._failures: dict[str, Result] = {}
         self._crashing_kins: set[str] = set()
+        #: Cases on which the backend under test crashes only at times.
+        self.unsteady: set[str] = set()
         self.add(results)
 
     def add(self, results: Iterable[Result]) -> None:
@@ -109,8 +111,11 @@ class Baseline:
         result.inherited = self.shares(result)
         return None if result.inherited or result.case in self._checked else "it did not check the same cases"
 
+    def is_by_luck(self, result: Result) -> bool:
+        return result.is_stray_crash or result.case in self.unsteady
+
     def shares(self, result: Result) -> bool:
-        if result.is_stray_crash:  # a corrupted heap brings down another case on each run
+        if self.is_by_luck(result):  # a corrupted heap brings down another case on each run
             return kin_of(result) in self._crashing_kins
         return result.case in self._failures and is_shared(result, self._failures[result.case])
 
