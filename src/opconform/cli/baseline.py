@@ -54,7 +54,8 @@ class LiveBaseline(Baseline):
                 if meter.is_due():
                     meter.show(done, f"{done:,} of {len(failed):,} failing cases")
             kins = {kin_of(result) for result in results() if self.is_by_luck(result) and not self.shares(result)}
-            self.add(runner.run(_tasks(result.case for result in results() if kin_of(result) in kins)))
+            if kins:
+                self.add(runner.run(_tasks(result.case for result in results() if kin_of(result) in kins)))
             # Even where nothing failed, it has to show that it can check one of the cases.
             others = (result.case for result in results() if result.status.checked)
             for result in runner.run(_tasks(others)) if self.is_empty else ():

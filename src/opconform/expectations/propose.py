@@ -137,7 +137,7 @@ def _reason(region: Region, failures: Sequence[Result]) -> str:
         typical = sorted(each.relative_error for each in failures)[len(failures) // 2]
         what += f", typically by {100 * typical:.2g}%" if typical < 0.5 else ", grossly"
     else:
-        what = gist((first.reason or str(first.status)).split("\n")[0].split("; its last")[0])[:REASON_LENGTH]
+        what = gist(first.headline if first.reason else str(first.status))[:REASON_LENGTH]
     needs = "; ".join(f"{name} {_in_words(condition)}" for name, condition in region.conditions.items())
     ops = ", ".join(region.ops) if len(region.ops) <= 4 else f"{len(region.ops)} operators"
     return f"{ops}: {what}" + f"; with {needs}" * bool(needs)

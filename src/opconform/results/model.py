@@ -147,6 +147,11 @@ class Result:
         return self.status.fails and self.known is None and not self.inherited
 
     @property
+    def headline(self) -> str:
+        """The reason's first line, without a lost process's last output."""
+        return (self.reason or "").split("\n")[0].split("; its last")[0]
+
+    @property
     def is_stray_crash(self) -> bool:
         return self.status is Status.CRASH and (self.reason or "").endswith(STRAY_CRASH)
 

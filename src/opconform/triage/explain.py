@@ -45,7 +45,6 @@ class Strength(IntEnum):
     SIZE = 1
     DATA = 2
     DTYPE = 3
-    WEAK = 4
 
 
 class Cure(NamedTuple):
@@ -147,9 +146,9 @@ class Explainer:
         if passing:
             self.found.needs.append(f"{name} {_listed([current, *failing])}")
             self.found.conditions[name] = Condition(any_of=(current, *failing))
-            strength = Strength.WEAK if current == usual else Strength.DTYPE if name == DTYPE else Strength.OPTION
-            self.found.cures += [Cure(name, value, strength) for value in passing]
             if current != usual:
+                strength = Strength.DTYPE if name == DTYPE else Strength.OPTION
+                self.found.cures += [Cure(name, value, strength) for value in passing]
                 # A mode is the same across ranks; a dtype is one mark, whichever it is.
                 value = "" if name == DTYPE else str(current).removeprefix("tri").replace("bilinear", "linear")
                 self.found.marks.add(f"{name} {value}".strip())
@@ -220,7 +219,6 @@ class Explainer:
             if passing and not is_int(value):
                 self.found.needs.append(f"{name}={bool(value)}")
                 self.found.conditions[name] = Condition(any_of=(value,))
-                self.found.cures.append(Cure(name, passing[0], Strength.WEAK))
             elif failing:
                 self.found.irrelevant.append(name)
 

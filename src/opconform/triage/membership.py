@@ -9,7 +9,7 @@ from opconform.results.model import Status
 from opconform.specs.base import REQUIRED
 from opconform.specs.features import DATA, DTYPE, LAYOUT, default_of, extents, features, optional_tensors, options
 from opconform.triage.clusters import Failure, Rule
-from opconform.triage.explain import Cure, Strength
+from opconform.triage.explain import Cure
 from opconform.triage.probe import Probe
 from opconform.triage.shrink import vary
 from opconform.triage.ways import Way
@@ -29,8 +29,6 @@ def belongs(probe: Probe, rule: Rule, failure: Failure) -> bool:
     if now.may_need_history and not way.persists(probe.run(case)):
         return False
     for cure in sorted(rule.example.explanation.cures, key=lambda each: each.strength):
-        if cure.strength is Strength.WEAK:
-            break
         if (cured := vary(case, _changes(cure, rule, now))) is None or cured == case:
             continue
         result = probe.run(cured)

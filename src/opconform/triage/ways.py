@@ -25,7 +25,7 @@ class Kind(NamedTuple):
         if result.status is Status.ERROR:
             message = cause(result.reason or "")
         elif result.status is Status.CRASH:
-            message = cause((result.reason or "").split("\n")[0].split("; its last")[0])
+            message = cause(result.headline)
         return cls(result.status, symptom, result.tensor, message)
 
 
