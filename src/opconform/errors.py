@@ -30,5 +30,5 @@ def describe_error(error: BaseException, limit: int = 2000) -> str:
     except Exception:
         message = "(its message cannot be printed)"
     if len(message) > limit:
-        message = message[:limit] + " ..."
+        message = f"{message[: limit // 2]} ... {message[-limit // 2 :]}"  # the cause may come last
     return f"{type(error).__name__}: {message}" if message else type(error).__name__

@@ -16,7 +16,7 @@ from opconform.backends.functions import Functions
 from opconform.backends.names import kernels_path
 from opconform.backends.registry import open_backend
 from opconform.cases.model import Case
-from opconform.engine.check import check_case
+from opconform.engine.check import CaseCheck
 from opconform.engine.referee import Referee
 from opconform.engine.referee_process import RefereeProcess
 from opconform.engine.settings import Settings
@@ -24,7 +24,7 @@ from opconform.engine.tampering import Changes, Fingerprint
 from opconform.errors import UsageError
 from opconform.isolated import Answer
 from opconform.numerics.allowances import Allowances
-from opconform.results.model import Result, Status
+from opconform.results.model import Result, Status, too_large_for_the_device
 from opconform.simulator import is_installed
 from opconform.specs.registry import BUILT_IN
 
@@ -76,7 +76,9 @@ def _independent_referee() -> Iterator[RefereeProcess]:
 def _check(case: Case, backend: Backend, settings: Settings) -> Result:
     """An operator that this program registered exists nowhere else, so its reference has to run here."""
     with _independent_referee() as referee:
-        return check_case(case, backend, settings, lambda op: referee if op in BUILT_IN else Referee())
+        check = CaseCheck(case, backend, settings, lambda op: referee if op in BUILT_IN else Referee())
+        result = check.run()
+        return too_large_for_the_device(result) if check.out_of_memory else result
 
 
 @cache

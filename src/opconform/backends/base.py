@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -13,6 +14,8 @@ from torch import Tensor
 from opconform.cases.model import Call
 from opconform.numerics.allowances import Allowances
 from opconform.ops.invoke import Kernel, invoke, torch_function
+
+_NEVER_TWICE = itertools.count()
 
 
 class Unsupported(NotImplementedError):
@@ -94,6 +97,26 @@ class Backend:
 
     def synchronize(self) -> None:
         """Wait for the device, so that its errors surface in the case that caused them."""
+
+    def is_sound(self) -> bool:
+        """Whether the device still computes. It is asked after a call went badly, and may raise instead."""
+        self.synchronize()
+        if self.device.type == "cpu":
+            return True
+        values = torch.arange(16.0) + next(_NEVER_TWICE) % 1000  # stale memory must not hold the answer
+        placed = self.place(values)
+        doubled = placed + placed
+        self.synchronize()
+        return torch.equal(self.fetch(doubled), 2 * values)
+
+    def compile_seconds(self, call: Call) -> float:
+        """Extra time for a call's first run, where the device compiles out of the reach of `clock.untimed`."""
+        return 0.0
+
+    def free_memory(self) -> int | None:
+        """The device's free bytes, if it can tell."""
+        module: Any = getattr(torch, self.device.type, None)
+        return module.mem_get_info(self.device)[0] if hasattr(module, "mem_get_info") else None
 
     def fetch(self, tensor: Tensor) -> Tensor:
         """The tensor's values on the CPU."""

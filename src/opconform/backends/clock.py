@@ -6,15 +6,17 @@ import time
 from collections.abc import Iterator, MutableSequence
 from contextlib import contextmanager
 
-#: When the kernel started, or 0 while none runs; and whether one has run in this case. Workers share theirs.
-STARTED, TOUCHED = 0, 1
-cells: MutableSequence[float] = [0.0, 0.0]
+#: When the kernel started, or 0 while none runs; whether one has run in this case; and whether the worker is testing
+#: itself between two cases. Workers share theirs.
+STARTED, TOUCHED, TESTING = range(3)
+cells: MutableSequence[float] = [0.0, 0.0, 0.0]
 #: All the time spent in `untimed` so far.
 untimed_seconds = 0.0
 
 
-def start() -> None:
-    cells[STARTED], cells[TOUCHED] = time.monotonic(), 1.0
+def start(grace: float = 0.0) -> None:
+    """The first `grace` seconds do not count."""
+    cells[STARTED], cells[TOUCHED] = time.monotonic() + grace, 1.0
 
 
 def stop() -> None:

@@ -27,6 +27,7 @@ class Functions(Backend):
     def __init__(self, find: Callable[[str], Kernel | None], host: Backend, label: str) -> None:
         self._find, self._host, self._label = find, host, label
         self.device, self.guards_contiguous = host.device, host.guards_contiguous
+        self.allocates_on_host = host.allocates_on_host
 
     def describe(self) -> Description:
         host = self._host.describe()
@@ -50,6 +51,9 @@ class Functions(Backend):
 
     def synchronize(self) -> None:
         self._host.synchronize()
+
+    def compile_seconds(self, call: Call) -> float:
+        return self._host.compile_seconds(call)
 
 
 class KernelsFile(Functions):

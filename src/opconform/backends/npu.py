@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import os
 import re
-import stat
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from opconform.backends import ascend
 from opconform.backends.base import Backend, Description, Fallback, Script, Unsupported
+from opconform.backends.fallbacks import PrintedWarnings, raising_on_warnings
 from opconform.cases.vocabulary import NPU_FORMATS
 from opconform.errors import BackendUnavailable, describe_error
 from opconform.numerics.allowances import TF32, Allowances
@@ -25,12 +24,21 @@ if TYPE_CHECKING:
     from opconform.cases.model import Call
 
 NOTHING_ALLOWED = Allowances()
+#: What a call's first run gets beyond the timeout, where CANN compiles it.
+COMPILE_SECONDS = 300.0
 
 _REFUSE_FALLBACK = "TORCH_NPU_FALLBACK_CPU_DISABLE"
-_RECORDED_VARIABLES = (_REFUSE_FALLBACK, "ASCEND_RT_VISIBLE_DEVICES", "ASCEND_LAUNCH_BLOCKING")
-_FALLBACK_WARNING = re.compile(r"operator '([^']+)'.*fall back to (?:run on the )?CPU")
+_RECORDED_VARIABLES = (
+    _REFUSE_FALLBACK,
+    "TORCH_NPU_USE_COMPATIBLE_IMPL",
+    "TASK_QUEUE_ENABLE",
+    "ASCEND_LAUNCH_BLOCKING",
+    "ASCEND_RT_VISIBLE_DEVICES",
+    "ACL_OP_INIT_MODE",
+    "INF_NAN_MODE_ENABLE",
+    "INF_NAN_MODE_FORCE_DISABLE",
+)
 _FALLBACK_ERROR = re.compile(r"operator '([^']+)'.*CPU fallback is disabled", re.DOTALL)
-_NO_KERNEL = re.compile(r"not implemented for DT_\w+")  # how CANN refuses a dtype
 _FORMAT_NAMES = {code: name for name, code in NPU_FORMATS.items()}
 _NPU_CONVOLUTION_SOURCE = (
     "(lambda x, w, b, stride, padding, dilation, groups: torch_npu.npu_convolution(x, w, b, "
@@ -39,6 +47,8 @@ _NPU_CONVOLUTION_SOURCE = (
 
 
 class NpuBackend(Backend):
+    """It leaves the chip's own defaults alone, so that it tests the kernels that a model runs. Only HF32 goes off."""
+
     # A format belongs to a whole storage, so a tensor that is cast must own all of its own.
     guards_contiguous = False
 
@@ -51,16 +61,20 @@ class NpuBackend(Backend):
         self._allow = allow
         self._start(index)
         self.device = torch.device("npu", index)
-        self._stderr = _StderrTap()
-        self._announced: set[str] = set()
+        self._printed = PrintedWarnings()
+        #: Whether the call under way goes to CANN's older kernels, which are compiled for each shape.
+        self._is_compiled: bool | None = None
 
     def _start(self, index: int) -> None:
         try:
             count = self._npu.device_count()
             if 0 <= index < count:
                 self._npu.set_device(index)
-                self._npu.config.allow_internal_format = True
                 self._set_hf32(False)
+                self.chip = str(self._npu.get_device_name(index))
+                self._jit_compile = not self._npu.is_jit_compile_false()
+                option = self._option("ALLOW_INTERNAL_FORMAT")
+                self._internal_by_default = option == "enable" if option else not ascend.is_modern(self.chip)
                 return
         except Exception as error:
             raise BackendUnavailable(f"npu:{index} cannot start: {describe_error(error)}") from error
@@ -69,62 +83,94 @@ class NpuBackend(Backend):
         found = f"there is no npu:{index}: torch_npu finds {count}" if count else "torch_npu finds no NPU device"
         raise BackendUnavailable(found + hint)
 
+    def _option(self, name: str) -> str | None:
+        return _if_offered(lambda: self._torch_npu._C._npu_getOption(name).decode())
+
     def _set_hf32(self, on: bool) -> None:
-        self._npu.conv.allow_hf32 = self._npu.matmul.allow_hf32 = self._hf32 = on
+        self._npu.conv.allow_hf32 = self._npu.matmul.allow_hf32 = on
 
     def _allows_hf32(self, call: Call) -> bool:
         return TF32 in self._allow.for_operator(call.op)
 
     def describe(self) -> Description:
         versions = {"torch_npu": str(self._torch_npu.__version__)}
-        cann_version = getattr(self._torch_npu.utils, "get_cann_version", None)  # older releases have none
-        if cann_version and (cann := cann_version()):
+        if cann := _if_offered(lambda: self._torch_npu.utils.get_cann_version()):
             versions["CANN"] = cann
         hf32_operators = {op for kind, op in self._allow.entries if kind == TF32}
-        # The switch cannot be read, and some chips overrule it, so ask for a format and see.
-        _, granted = self.cast(self.place(torch.zeros(1, 16, 2, 2, dtype=torch.float16)), "nc1hwc0")
+        keeps_float32 = ascend.is_modern(self.chip) or "310B" in self.chip
         switches = {
-            "allow_internal_format": granted == "nc1hwc0",
+            "allow_internal_format": self._internal_by_default or "only where a case asks for one",
             "allow_hf32": None in hf32_operators or sorted(filter(None, hf32_operators)) or False,
-            "jit_compile": not self._npu.is_jit_compile_false(),
+            "jit_compile": self._jit_compile,
+            "precision_mode": self._option("ACL_PRECISION_MODE")
+            or ("must_keep_origin_dtype" if keeps_float32 else "allow_fp32_to_fp16"),
+            "inf_nan_mode": _if_offered(lambda: self._npu.utils.is_support_inf_nan()),
+            "compatible_impl": _if_offered(lambda: self._npu.are_compatible_impl_enabled()),
+            "deterministic": torch.are_deterministic_algorithms_enabled(),
+            "TASK_QUEUE_ENABLE": "1",
             **{name: os.environ[name] for name in _RECORDED_VARIABLES if name in os.environ},
         }
-        return Description(f"{self._npu.get_device_name(self.device.index)} ({self.device})", versions, switches)
+        known = {name: value for name, value in switches.items() if value is not None}
+        return Description(f"{self.chip} ({self.device})", versions, known)
 
     def require(self, call: Call) -> None:
-        if any(tensor.dtype == "f64" for tensor in call.tensors.values()):
-            raise Unsupported("the NPU has no float64")
+        if call.op not in ascend.WITH_FLOAT64 and any(tensor.dtype == "f64" for tensor in call.tensors.values()):
+            raise Unsupported("the NPU has no float64 for this operator")
+
+    def silent_fallback(self, call: Call) -> str | None:
+        return ascend.silent_fallback(call, self.chip)
+
+    def _compiles(self, call: Call) -> bool:
+        takes_old_kernels = self._jit_compile or self._internal_by_default or call.op == "npu_convolution"
+        return takes_old_kernels or _asks_for_internal_format(call)
+
+    def compile_seconds(self, call: Call) -> float:
+        """CANN compiles in the queue's thread, while we wait for the kernel."""
+        return COMPILE_SECONDS if self._compiles(call) else 0.0
 
     @contextmanager
     def running(self, call: Call) -> Iterator[None]:
-        if self._allows_hf32(call) != self._hf32:
-            self._set_hf32(not self._hf32)
-        watch = _OperatorWatch(self._announced) if self._announced else None
+        if self._npu.conv.allow_hf32 != self._allows_hf32(call):
+            self._set_hf32(self._allows_hf32(call))
+        self._is_compiled = self._compiles(call)
         try:
-            with self._stderr.listening(), watch or nullcontext(), _refusals_translated():
+            with (
+                self._internal_formats(_asks_for_internal_format(call)),
+                self._printed.raising(),
+                raising_on_warnings(),
+                _refusals_translated(call),
+            ):
                 yield
-        except Exception:
-            self._report_fallback(watch)  # what the CPU raised says nothing about the device
-            raise
-        self._report_fallback(watch)
+        finally:
+            self._is_compiled = None
 
-    def _report_fallback(self, watch: _OperatorWatch | None) -> None:
-        if heard := _FALLBACK_WARNING.findall(self._stderr.heard):
-            self._announced.update(name.partition(".")[0] for name in heard)
-            raise Fallback(f"{heard[0]} ran on the CPU", once=True)
-        if watch and watch.seen:
-            raise Fallback(f"{watch.seen} ran on the CPU", once=True)
+    @contextmanager
+    def _internal_formats(self, wanted: bool) -> Iterator[None]:
+        """The switch also sends every 1-d and 2-d convolution to other kernels."""
+        self._npu.config.allow_internal_format = wanted or self._internal_by_default
+        try:
+            yield
+        finally:
+            self._npu.config.allow_internal_format = self._internal_by_default
 
     def cast(self, tensor: Tensor, npu_format: str) -> tuple[Tensor, str]:
-        try:
-            tensor = self._torch_npu.npu_format_cast(tensor, NPU_FORMATS[npu_format])
-        except RuntimeError:
-            self.synchronize()  # a refused rank leaves the device sound; a device error is raised again here
+        is_alone = self._is_compiled is None
+        # The cast only changes a label, and the older kernels would then take an NCHW shape for NHWC.
+        if not (npu_format == "nhwc" and self._is_compiled):
+            try:
+                with self._internal_formats(True) if is_alone else nullcontext():
+                    tensor = self._torch_npu.npu_format_cast(tensor, NPU_FORMATS[npu_format])
+            except RuntimeError as error:
+                # A refused rank leaves the device sound, and the tensor runs as it is.
+                if isinstance(error, torch.OutOfMemoryError) or not self.is_sound():
+                    raise
         code = int(self._torch_npu.get_npu_format(tensor))
         return tensor, _FORMAT_NAMES.get(code, f"format {code}")
 
     def run(self, call: Call, arguments: dict[str, Any]) -> Any:
-        with _refusals_translated():
+        if reason := self.silent_fallback(call):
+            raise Fallback(reason)
+        with _refusals_translated(call):
             if call.op == "npu_convolution":
                 return invoke(self._npu_convolution, call.op, arguments)
             return super().run(call, arguments)
@@ -138,14 +184,41 @@ class NpuBackend(Backend):
         self._npu.synchronize()
 
     def script(self, call: Call) -> Script:
-        setup = (
+        setup = [
             "import torch_npu",
             f"torch.npu.set_device({self.device.index})",
-            "torch.npu.config.allow_internal_format = True",
             f"torch.npu.conv.allow_hf32 = torch.npu.matmul.allow_hf32 = {self._allows_hf32(call)}",
-        )
+        ]
+        if _asks_for_internal_format(call):
+            setup.append("torch.npu.config.allow_internal_format = True")
         function = _NPU_CONVOLUTION_SOURCE if call.op == "npu_convolution" else None
-        return Script("\n".join(setup), function, "torch_npu.npu_format_cast({tensor}, {code})")
+        cast = "torch_npu.npu_format_cast({tensor}, {code})"
+        if self._compiles(call) and any(tensor.layout == "nhwc" for tensor in call.all_tensors.values()):
+            cast = cast.replace("{code}", "0 if {code} == 1 else {code}")
+        return Script("\n".join(setup), function, cast)
+
+
+def _asks_for_internal_format(call: Call) -> bool:
+    return any(tensor.layout in ascend.INTERNAL_FORMATS for tensor in call.all_tensors.values())
+
+
+def _if_offered(question: Callable[[], Any]) -> Any:
+    """Older releases of torch_npu lack some functions, and an option that was never set is None."""
+    with suppress(AttributeError):
+        return question()
+    return None
+
+
+@contextmanager
+def _refusals_translated(call: Call) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if refused := _FALLBACK_ERROR.search(str(error)):
+            raise Fallback(f"{refused[1]} would run on the CPU") from error
+        if not isinstance(error, Unsupported) and (limit := ascend.declared_limit(call, str(error))):
+            raise Unsupported(limit) from error
+        raise
 
 
 def _import_torch_npu() -> Any:
@@ -160,72 +233,3 @@ def _import_torch_npu() -> Any:
             f"torch_npu is installed but cannot be loaded ({describe_error(error, 500)}). "
             "It needs the CANN toolkit, with its set_env.sh sourced, and the torch release that it was built for"
         ) from error
-
-
-@contextmanager
-def _refusals_translated() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        if refused := _FALLBACK_ERROR.search(str(error)):
-            raise Fallback(f"{refused[1]} would run on the CPU") from error
-        if missing := _NO_KERNEL.search(str(error)):
-            raise Unsupported(missing[0]) from error
-        raise
-
-
-class _StderrTap:
-    """Hears what C++ writes to descriptor 2, without keeping it from where it was going."""
-
-    def __init__(self) -> None:
-        self.heard = ""
-
-    @contextmanager
-    def listening(self) -> Iterator[None]:
-        self.heard = ""
-        # A log that can be read back is left in place, so that it still gets the last words of a crash.
-        with nullcontext() if _stderr_is_readable_file() else _stderr_through_file():
-            start = os.fstat(2).st_size
-            try:
-                yield
-            finally:
-                self.heard = _read_stderr(start).decode(errors="replace")
-
-
-def _stderr_is_readable_file() -> bool:
-    try:
-        os.pread(2, 1, 0)
-    except OSError:
-        return False
-    return stat.S_ISREG(os.fstat(2).st_mode)
-
-
-def _read_stderr(start: int) -> bytes:
-    return os.pread(2, max(os.fstat(2).st_size - start, 0), start)
-
-
-@contextmanager
-def _stderr_through_file() -> Iterator[None]:
-    with tempfile.TemporaryFile() as file, open(os.dup(2), "wb") as original:
-        os.dup2(file.fileno(), 2)
-        try:
-            yield
-        finally:
-            written = _read_stderr(0)
-            os.dup2(original.fileno(), 2)
-            original.write(written)
-
-
-class _OperatorWatch(TorchDispatchMode):
-    """Notices the device being given an operator whose one warning this process has already had."""
-
-    def __init__(self, names: set[str]) -> None:
-        super().__init__()
-        self._names = names
-        self.seen: str | None = None
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = func.name().partition(".")[0]
-        if name in self._names and any(isinstance(arg, Tensor) and not arg.is_cpu for arg in args):
-            self.seen = name
-        return func(*args, **(kwargs or {}))

@@ -6,22 +6,33 @@ import os
 import platform
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from functools import cache
+from contextlib import contextmanager, nullcontext, suppress
+from functools import cache, reduce
 from importlib.metadata import entry_points
 from typing import Any
 
 import torch
 
 from opconform.backends.base import Backend, Description, Script, Unsupported
+from opconform.backends.fallbacks import raising_on_warnings
 from opconform.backends.hardware import nvidia_driver
 from opconform.cases.model import Call
 from opconform.errors import BackendUnavailable, describe_error
-from opconform.numerics.allowances import TF32, Allowances
+from opconform.numerics.allowances import HALF_ACCUMULATE, TF32, Allowances
 
 #: How torch says that a device lacks a kernel or a dtype, where it does not raise NotImplementedError.
 _NO_KERNEL = re.compile(
     r"not implemented for '\w+'|not (currently )?(supported|implemented) (on|for) (the )?MPS|doesn't support float64"
+    r"|aspect fp64 is not supported"
+)
+#: These change which kernels run, or how they round.
+_RECORDED_VARIABLES = (
+    "NVIDIA_TF32_OVERRIDE",
+    "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",
+    "CUBLAS_WORKSPACE_CONFIG",
+    "PYTORCH_ENABLE_MPS_FALLBACK",
+    "PYTORCH_MPS_FAST_MATH",
+    "PYTORCH_ENABLE_XPU_FALLBACK",
 )
 #: How a CUDA build says that this is simply a machine without a GPU.
 _NO_GPU = re.compile(r"Found no NVIDIA driver|No (CUDA|HIP) GPUs are available|not compiled with CUDA")
@@ -87,14 +98,17 @@ class TorchDevice(Backend):
         if self.device.type == "cpu":
             switches = {"cpu_capability": torch.backends.cpu.get_cpu_capability()}
             return Description(f"cpu ({platform.machine()})", switches=switches)
+        name = str(self.device)
         with suppress(Exception):  # not every device has a name
-            return Description(f"{self._module.get_device_name(self.device)} ({self.device})")
-        return Description(str(self.device))
+            name = f"{self._module.get_device_name(self.device)} ({self.device})"
+        variables = {key: value for key, value in os.environ.items() if key in _RECORDED_VARIABLES}
+        return Description(name, switches={"deterministic": torch.are_deterministic_algorithms_enabled(), **variables})
 
     @contextmanager
     def running(self, call: Call) -> Iterator[None]:
         try:
-            yield
+            with nullcontext() if self.device.type == "cpu" else raising_on_warnings():
+                yield
         except (RuntimeError, TypeError) as error:
             if _NO_KERNEL.search(describe_error(error)):
                 raise Unsupported(str(error)) from error
@@ -106,33 +120,55 @@ class TorchDevice(Backend):
 
 
 class Cuda(TorchDevice):
-    """cuDNN uses TF32 by default, which the bounds do not allow for."""
+    """By default cuDNN uses TF32, and cuBLAS may add up in half precision. The bounds allow for neither."""
 
     def __init__(self, name: str | torch.device, allow: Allowances) -> None:
         super().__init__(name)
         self._allow = allow
 
-    def _switches(self, op: str) -> dict[str, bool]:
+    def _switches(self, op: str) -> dict[str, Any]:
+        """By their paths from `torch.backends`, in the order in which to set them."""
         allowed = self._allow.for_operator(op)
-        return {"cudnn.allow_tf32": TF32 in allowed, "cuda.matmul.allow_tf32": TF32 in allowed}
+        tf32, in_half = TF32 in allowed, HALF_ACCUMULATE in allowed
+        switches: dict[str, Any] = {"cudnn.allow_tf32": tf32, "cuda.matmul.allow_tf32": tf32}
+        switches |= {f"cuda.matmul.allow_{half}_reduced_precision_reduction": in_half for half in ("fp16", "bf16")}
+        if hasattr(torch._C, "_get_cublas_allow_fp16_accumulation"):
+            switches["cuda.matmul.allow_fp16_accumulation"] = False
+        if hasattr(torch.backends, "fp32_precision"):  # these overrule the older two, which must agree to be read
+            for owner in ("cudnn.conv", "cudnn.rnn", "cuda.matmul"):
+                switches[f"{owner}.fp32_precision"] = "tf32" if tf32 else "ieee"
+        return switches
 
     @contextmanager
     def running(self, call: Call) -> Iterator[None]:
-        before = torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32
-        torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32 = self._switches(call.op).values()
+        wanted, before = self._switches(call.op), {}
+        for path in wanted:
+            with suppress(RuntimeError):  # an older switch cannot be read once a newer one contradicts it
+                before[path] = reduce(getattr, path.split("."), torch.backends)
+        _set_switches(wanted)
         try:
             with super().running(call):
                 yield
         finally:
-            torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32 = before
+            _set_switches(before)
 
     def describe(self) -> Description:
-        versions = {"cuda": torch.version.cuda, "hip": torch.version.hip, "cudnn": torch.backends.cudnn.version()}
-        switches: dict[str, Any] = {**self._switches(""), "cudnn.benchmark": torch.backends.cudnn.benchmark}
+        cudnn, device = torch.backends.cudnn, super().describe()
+        versions = {"cuda": torch.version.cuda, "hip": torch.version.hip, "cudnn": cudnn.version()}
+        switches = {**self._switches(""), **device.switches}
+        switches |= {f"cudnn.{name}": getattr(cudnn, name) for name in ("enabled", "benchmark", "deterministic")}
         if only := sorted(op for kind, op in self._allow.entries if kind == TF32 and op):
             switches["allow_tf32_for"] = only
         known = {name: str(version) for name, version in versions.items() if version}
-        return Description(super().describe().device, known, switches)
+        return Description(device.device, known, switches)
 
     def script(self, call: Call) -> Script:
-        return Script("\n".join(f"torch.backends.{name} = {on}" for name, on in self._switches(call.op).items()))
+        return Script(
+            "\n".join(f"torch.backends.{path} = {value!r}" for path, value in self._switches(call.op).items())
+        )
+
+
+def _set_switches(switches: dict[str, Any]) -> None:
+    for path, value in switches.items():
+        *owners, name = path.split(".")
+        setattr(reduce(getattr, owners, torch.backends), name, value)

@@ -11,7 +11,7 @@ from opconform.backends.names import is_backend, kernels_path
 from opconform.cli.progress import Meter
 from opconform.engine.messages import Task
 from opconform.engine.runner import Runner
-from opconform.errors import CaseError, UsageError
+from opconform.errors import BackendUnavailable, CaseError, UsageError
 from opconform.language import parse_case
 from opconform.results.baseline import Baseline, kin_of
 from opconform.results.folder import ResultsFolder
@@ -39,11 +39,26 @@ class LiveBaseline(Baseline):
     def __init__(self, name: str, open_runner: Callable[[], Runner], describe: Callable[[Runner], RunInfo]) -> None:
         """Starts the backend once, so that one that cannot start costs no run."""
         self._open_runner = open_runner
+        self._runner: Runner | None = None
         try:
             with closing(open_runner()) as runner:
                 super().__init__(name, describe(runner))
         except UsageError as error:
             raise UsageError(f"the baseline is no results folder, and as a backend it cannot start: {error}") from None
+
+    def excuses(self, result: Result, ours: RunInfo) -> bool:
+        if result.case not in self._checked:
+            with suppress(BackendUnavailable):  # the backend under test may be holding the device
+                if self._runner is None:
+                    self._runner = self._open_runner()
+                    self._runner.start()
+                self.add(self._runner.run(_tasks([result.case])))
+        return super().excuses(result, ours)
+
+    def close(self) -> None:
+        if self._runner is not None:
+            self._runner.close()
+        self._runner = None
 
     def catch_up(self, results: Callable[[], Iterable[Result]]) -> None:
         failed = [result.case for result in results() if result.status.fails and result.case not in self._checked]

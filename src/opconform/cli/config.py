@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from opconform.backends.names import is_backend, kernels_path
+from opconform.engine.course import Limits
 from opconform.engine.settings import CHECKS, Settings
 from opconform.errors import UsageError, suggest
 from opconform.language.toml import read_toml
@@ -40,6 +41,15 @@ class Config:
     shrink: bool = True
     shrink_time: str = "60s"
     baseline: str | None = None
+    max_failures: int | None = None
+    time: str | None = None
+    max_elements: int | None = None
+
+    def limits(self) -> Limits:
+        for name in ("max_failures", "max_elements"):
+            if (value := getattr(self, name)) is not None and value <= 0:
+                raise UsageError(f"--{name.replace('_', '-')} must be above 0, not {value}")
+        return Limits(self.max_failures, None if self.time is None else parse_time_limit(self.time), self.max_elements)
 
     def settings(self) -> Settings:
         """Also imports the files that register operators, which case lines and filters may name."""
@@ -63,9 +73,9 @@ _KEYS: dict[str, tuple[tuple[type, ...], bool]] = {
     **dict.fromkeys(("targets", "op", "dtype", "allow", "operators"), ((str,), True)),
     **dict.fromkeys(("backend", "out", "check", "expect", "baseline"), ((str,), False)),
     **dict.fromkeys(("prec", "prec16", "timeout"), ((float, int), False)),
-    **dict.fromkeys(("seed", "repeat", "jobs"), ((int,), False)),
+    **dict.fromkeys(("seed", "repeat", "jobs", "max-failures", "max-elements"), ((int,), False)),
     "shrink": ((bool,), False),
-    "shrink-time": ((str, int, float), False),
+    **dict.fromkeys(("shrink-time", "time"), ((str, int, float), False)),
 }
 
 
@@ -124,7 +134,7 @@ def _located(key: str, value: Any, folder: Path) -> Any:
     is_case_file = key == "targets" and value not in SUITES and "(" not in value
     if is_case_file or (key == "backend" and kernels_path(value)) or (key == "baseline" and not is_backend(value)):
         return str(folder / value)
-    return str(value) if key == "shrink-time" else value
+    return str(value) if key in ("shrink-time", "time") else value
 
 
 def _import_operators(files: list[Path], backend: str) -> tuple[str, ...]:
@@ -132,6 +142,16 @@ def _import_operators(files: list[Path], backend: str) -> tuple[str, ...]:
 
     import_operators(files, backend)
     return tuple(map(str, files))
+
+
+def parse_time_limit(text: str) -> float:
+    try:
+        seconds = parse_duration(text)
+    except UsageError as error:
+        raise UsageError(f"--time: {error}") from None
+    if not seconds:
+        raise UsageError(f"--time must be above 0, not {text}")
+    return seconds
 
 
 def parse_duration(text: str) -> float:

@@ -34,6 +34,7 @@ def expect(
     from opconform.reports.facts import caveats
     from opconform.reports.text import plural, printable
     from opconform.results.folder import ResultsFolder
+    from opconform.results.scope import share_that_ran
 
     config = configure(out=folder, expect=output, operators=operators)
     config.settings()
@@ -43,6 +44,8 @@ def expect(
         raise UsageError(f"{config.out} checked nothing, so there is nothing to record")
     for note in caveats(replace(info, simulated=False, regressions=[]), len(results)):
         warn(f"{config.out}: {note}")
+    if info.left_out:
+        warn(f"{config.out}:{share_that_ran(info, {result.op for result in results})}")
     update = update_file(path, results, stored.findings(), info.seed, exact=exact, measure=measure)
     lines = [f"Accepted: {each}" for each in update.accepted]
     if update.measured:

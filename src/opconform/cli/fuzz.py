@@ -39,11 +39,11 @@ def fuzz(
     shrink_time: options.ShrinkTime = None,
 ) -> None:
     """Check a backend on fresh random cases until the time is up."""
-    from opconform.cli.config import configure, parse_duration
+    from opconform.cli.config import configure, parse_time_limit
     from opconform.cli.session import Session
 
     with replacing_a_run(out):
-        seconds = parse_duration(time)
+        seconds = parse_time_limit(time)
         config = configure(
             targets=["fuzz"],
             backend=backend,

@@ -37,6 +37,15 @@ def run(
     operators: options.Operators = None,
     shrink: options.Shrink = None,
     shrink_time: options.ShrinkTime = None,
+    max_failures: Annotated[
+        int | None, typer.Option(metavar="N", help="Stop checking after N failures, and shrink them.")
+    ] = None,
+    time: Annotated[
+        str | None, typer.Option("--time", metavar="TIME", help="Check as much as fits, such as in 90s or 5m.")
+    ] = None,
+    max_elements: Annotated[
+        int | None, typer.Option(metavar="N", help="Leave out the cases that have a larger tensor.")
+    ] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on with the run in --out.")] = False,
     shard: Annotated[str | None, typer.Option(metavar="I/N", help="Run the Ith of N parts of equal cost.")] = None,
     scheduler: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask cluster.")] = None,
@@ -68,11 +77,15 @@ def run(
             operators=operators,
             shrink=shrink,
             shrink_time=shrink_time,
+            max_failures=max_failures,
+            time=time,
+            max_elements=max_elements,
         )
+        limits = config.limits()
         part = None if shard is None else _parse_shard(shard)
         session = Session(config, scheduler)
         plan = make_plan(config, refuse_oversized=not (skip_oversized or scheduler))
-        raise typer.Exit(session.run_plan(plan, shard=part, resume=resume))
+        raise typer.Exit(session.run_plan(plan, limits, shard=part, resume=resume))
 
 
 def _parse_shard(text: str) -> tuple[int, int]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import shlex
 import sys
 import time
@@ -20,6 +21,8 @@ from opconform.cli.main import INTERRUPTED
 from opconform.cli.messages import warn
 from opconform.cli.progress import Meter
 from opconform.engine.child import resolve_backends, warm_up
+from opconform.engine.course import Course, Limits
+from opconform.engine.cutoff import Cutoff
 from opconform.engine.messages import Task
 from opconform.engine.plan import Plan
 from opconform.engine.pool import Pool
@@ -65,7 +68,7 @@ class Session:
             raise UsageError(f"{config.out} is the baseline, and this run would replace it; give --out another folder")
         self.console = make_console()
 
-    def run_plan(self, plan: Plan, *, shard: tuple[int, int] | None, resume: bool) -> int:
+    def run_plan(self, plan: Plan, limits: Limits, *, shard: tuple[int, int] | None, resume: bool) -> int:
         """Returns the exit status."""
         if not len(plan):
             filters = " that --op and --dtype select" if self.config.op or self.config.dtype else ""
@@ -76,28 +79,46 @@ class Session:
             plan.keep_shard(*shard)
         if self.baseline and len(plan):
             self.baseline.require_a_shared_case(plan.ids())
+        if limits.elements and len(plan) and plan.fewest_elements() > limits.elements:
+            raise UsageError(f"nothing to check: every case has a tensor larger than --max-elements {limits.elements}")
         with closing(self._runner(self.config.backend)) as runner:
             info = self._start(runner, plan.fingerprint)
             info.planned, info.shard = len(plan), list(shard) if shard else None
             with self.folder.locked():
-                summary = self._resume(info, plan) if resume and self.folder.has_run() else self._begin(info)
-                return self._run(runner, plan.tasks(), info, summary, lambda: (summary.total, info.planned))
+                resumes = resume and self.folder.has_run()
+                spared = self.folder.info().given_up if resumes else []
+                summary = self._resume(info, plan) if resumes else self._begin(info)
+                course = Course(
+                    plan, limits, lambda result: bool(self.baseline and self.baseline.excuses(result, info))
+                )
+                total, began = summary.total + len(plan), time.monotonic()
+
+                def finished() -> Iterator[str]:
+                    return (result.case for result in self.folder.results())
+
+                def results() -> Iterator[Result]:
+                    yield from course.results(runner, finished, spared)
+                    course.conclude(info, finished, summary.coverage)
+
+                def progress() -> float:
+                    return max(summary.total / max(total, 1), (time.monotonic() - began) / (limits.seconds or math.inf))
+
+                return self._run(runner, results(), info, summary, progress)
 
     def run_stream(self, tasks: Iterable[Task], seconds: float) -> int:
         """Runs cases from an endless source for some time."""
         with closing(self._runner(self.config.backend)) as runner:
             info = self._start(runner, "")
             with self.folder.locked():
-                summary, start = self._begin(info), time.monotonic()
+                summary, cutoff = self._begin(info), Cutoff(seconds, interrupts=False)
 
-                def timed() -> Iterator[Task]:
-                    for task in tasks:
-                        if time.monotonic() - start >= seconds:
-                            return
+                def results() -> Iterator[Result]:
+                    for result in runner.run(tasks, cutoff):
                         info.planned += 1
-                        yield task
+                        yield result
+                    info.complete = True
 
-                return self._run(runner, timed(), info, summary, lambda: (time.monotonic() - start, seconds))
+                return self._run(runner, results(), info, summary, lambda: 1 - cutoff.seconds_left() / seconds)
 
     def _runner(self, backend: str) -> Runner:
         if self.scheduler is not None:
@@ -107,7 +128,7 @@ class Session:
         backends, notes = resolve_backends(backend, self.settings)
         for note in notes:
             warn(note)
-        return Pool(backends, self.settings, self.config.jobs)
+        return Pool(backends, self.settings, self.config.jobs, warn)
 
     def _start(self, runner: Runner, cases: str) -> RunInfo:
         if (name := self.config.baseline) and self.baseline is None:
@@ -165,27 +186,23 @@ class Session:
         return summary
 
     def _run(
-        self,
-        runner: Runner,
-        tasks: Iterable[Task],
-        info: RunInfo,
-        summary: Summary,
-        progress: Callable[[], tuple[float, float]],
+        self, runner: Runner, results: Iterator[Result], info: RunInfo, summary: Summary, progress: Callable[[], float]
     ) -> int:
+        """`results` completes `info` when it ends. `progress` gives the share that is done."""
         print_header(self.console, info)
         findings: list[Finding] = []
         interrupted, stopped = False, None
         try:
-            with self.folder.journal() as append, Meter("checking", progress()[1]) as meter:
-                for result in runner.run(tasks):
+            with self.folder.journal() as append, Meter("checking", 1) as meter:
+                for result in results:
                     append(self._mark(result))
                     summary.add(result)
                     if meter.is_due():
-                        meter.show(progress()[0], f"{summary.total:,} cases, {summary.failures:,} failed")
-            runner.release()
+                        meter.show(progress(), f"{summary.total:,} cases, {summary.failures:,} failed")
             if self.baseline and summary.checked:
+                ending, info.complete, info.left_out = (info.complete, info.left_out), False, {}
                 summary = self._compare(runner, self.baseline, info)
-            info.complete = True
+                info.complete, info.left_out = ending  # a run that is not yet compared has no verdict
             if self.expectations is not None:
                 self.expectations.conclude(info, summary)
             if summary.failures and self.config.shrink:
@@ -198,6 +215,8 @@ class Session:
             stopped = error
         finally:
             runner.release()
+            if self.baseline:
+                self.baseline.close()
         try:
             self._save(info, summary, findings)
         except UsageError as error:
@@ -210,11 +229,14 @@ class Session:
         return INTERRUPTED if interrupted else summary.verdict(info)[0]
 
     def _compare(self, runner: Runner, baseline: Baseline, info: RunInfo) -> Summary:
+        baseline.close()
+        if isinstance(baseline, LiveBaseline):  # it may need the same device
+            runner.release()
         baseline.catch_up(self.folder.results)
         crashes = (each for each in self.folder.results() if each.status is Status.CRASH and not each.is_stray_crash)
         baseline.unsteady = unsteady_crashes(runner, (each for each in crashes if not baseline.shares(each)))
-        runner.release()
         if baseline.unsteady:
+            runner.release()
             baseline.catch_up(self.folder.results)
         baseline.require_a_shared_case(result.case for result in self.folder.results())
 
@@ -230,7 +252,10 @@ class Session:
         from opconform.triage.findings import Triage
 
         seconds, began = parse_duration(self.config.shrink_time), time.monotonic()
-        note = f"Shrinking the failures for up to {seconds:g} s; --shrink-time changes that, and --no-shrink skips it."
+        note = (
+            f"Shrinking the failures for up to {seconds:g} s, not counting the time that workers take to start; "
+            "--shrink-time changes that, and --no-shrink skips it."
+        )
         print(note, file=sys.stderr)
         triage = Triage(self.folder, runner, self.settings, seconds)
         with Meter("shrinking", seconds) as meter:

@@ -5,19 +5,20 @@ from __future__ import annotations
 import multiprocessing
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from opconform import __version__
-from opconform.engine.child import Child, Lost, resolve_backends, warm_up
+from opconform.engine.child import Lost, resolve_backends, warm_up
+from opconform.engine.cutoff import Cutoff
 from opconform.engine.messages import Ready, Task
 from opconform.engine.pool import Pool
 from opconform.engine.settings import Settings
 from opconform.errors import BackendUnavailable
-from opconform.results.model import Result
+from opconform.results.model import Result, Status
 
 #: A run that has been silent this long is taken to be gone, and its processes and files are removed.
 IDLE_SECONDS = 120
@@ -39,13 +40,13 @@ class _Guest:
 
     folder: tempfile.TemporaryDirectory[str]
     paths: dict[str, str] = field(default_factory=dict)
-    owned: dict[str, Pool | Child] = field(default_factory=dict)
+    pools: dict[str, Pool] = field(default_factory=dict)
     busy: int = 0
     timer: threading.Timer | None = None
 
-    def located(self, backend: str | None, settings: Settings) -> tuple[Any, Settings]:
+    def located(self, backend: str, settings: Settings) -> tuple[str, Settings]:
         files = tuple(self.paths[name] for name in settings.operator_files)
-        return self.paths.get(backend or "", backend), replace(settings, operator_files=files)
+        return self.paths.get(backend, backend), replace(settings, operator_files=files)
 
 
 _guests: dict[str, _Guest] = {}
@@ -87,22 +88,15 @@ def _visit(job: Job) -> Iterator[_Guest]:
                 guest.timer.start()
 
 
-def leave(token: str, name: str | None = None) -> None:
-    """Stop the run's processes whose names start with `name`; or all of them, and forget the run."""
+def leave(token: str, forget: bool = True) -> None:
+    """Stop the run's processes. `forget` also removes its files."""
     with _lock:
-        guest = _guests.get(token) if name else _guests.pop(token, None)
-        keys = [key for key in guest.owned if key.startswith(name or "")] if guest else []
-        stopping = [guest.owned.pop(key) for key in keys] if guest else []
+        guest = _guests.pop(token, None) if forget else _guests.get(token)
+        stopping = [guest.pools.pop(slot) for slot in list(guest.pools)] if guest else []
     for each in stopping:
         each.close()
-    if guest and not name:
+    if guest and forget:
         guest.folder.cleanup()
-
-
-def _owned(guest: _Guest, name: str, create: Callable[[], Any]) -> Any:
-    if name not in guest.owned:
-        guest.owned[name] = create()
-    return guest.owned[name]
 
 
 def resolve(job: Job, backend: str) -> tuple[list[str], list[str]]:
@@ -110,17 +104,33 @@ def resolve(job: Job, backend: str) -> tuple[list[str], list[str]]:
         return resolve_backends(backend, Settings())
 
 
-def run_batch(job: Job, slot: str, backend: str, settings: Settings, tasks: list[Task]) -> tuple[Ready, list[Result]]:
-    with _visit(job) as guest:
-        located, settings = guest.located(backend, settings)
-        pool = _owned(guest, f"pool {slot}", lambda: Pool([located], settings, jobs=1))
-        return pool.start()[0], list(pool.run(tasks))
+def _pool(guest: _Guest, slot: str, backend: str, settings: Settings) -> Pool:
+    located, settings = guest.located(backend, settings)
+    if slot not in guest.pools:
+        guest.pools[slot] = Pool([located], settings, jobs=1)
+    return guest.pools[slot]
 
 
-def ask(job: Job, name: str, backend: str | None, settings: Settings, message: Any, scale: float) -> Any:
-    """A `Lost` is returned, not raised."""
+def run_batch(
+    job: Job, slot: str, backend: str, settings: Settings, tasks: list[Task], seconds: float | None = None
+) -> tuple[Ready, list[Result], list[Task]]:
+    """The device, the results, and the tasks that are left: after a crash or a hang, the client decides on those."""
     with _visit(job) as guest:
+        pool, cutoff, results = _pool(guest, slot, backend, settings), Cutoff(seconds, failures=1), []
+        ready = pool.start()[0]
+        for result in pool.run(tasks, cutoff):
+            results.append(result)
+            if result.status in (Status.CRASH, Status.TIMEOUT) and not result.is_stray_crash:
+                cutoff.count_failure()
+        done = {result.case for result in results}
+        return ready, results, [task for task in tasks if task.case().id not in done] if cutoff.is_over() else []
+
+
+def use_worker(job: Job, slot: str, backend: str, settings: Settings, method: str, args: Any) -> tuple[Any, float]:
+    """The answer of one of `Worker`'s methods, and its `start_seconds`. A `Lost` is returned, not raised."""
+    with _visit(job) as guest:
+        [worker] = _pool(guest, slot, backend, settings).workers()
         try:
-            return _owned(guest, name, lambda: Child(*guest.located(backend, settings))).ask(message, scale)
+            return getattr(worker, method)(*args), worker.start_seconds
         except Lost as lost:
-            return lost
+            return lost, worker.start_seconds

@@ -17,7 +17,8 @@ from opconform.backends.names import kernels_path, split_backends
 from opconform.backends.sources import local_sources
 from opconform.cluster import remote
 from opconform.engine.child import Lost
-from opconform.engine.messages import Ready, Task
+from opconform.engine.cutoff import Cutoff
+from opconform.engine.messages import Errand, Ready, Task
 from opconform.engine.pool import BATCH_WORK
 from opconform.engine.settings import Settings
 from opconform.errors import BackendUnavailable, UsageError, describe_error
@@ -42,6 +43,10 @@ class Slot(NamedTuple):
     host: str
     backend: str
     number: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.backend} {self.number}"
 
 
 class Batch(NamedTuple):
@@ -96,7 +101,6 @@ class ClusterRunner:
         self._slots: list[Slot] = []
         self._counted = 0.0
         self.backends: list[str] = []
-        self.jobs = 1
 
     def _workers(self) -> dict[str, Any]:
         try:
@@ -151,10 +155,8 @@ class ClusterRunner:
     def call(self, slot: Slot, function: Callable[..., Any], *args: Any) -> Any:
         return self._wait(slot, self._submit(slot, function, *args))
 
-    def _batch(self, slot: Slot, tasks: list[Task]) -> Any:
-        return self._submit(
-            slot, remote.run_batch, self._job, f"{slot.backend} {slot.number}", slot.backend, self.settings, tasks
-        )
+    def _batch(self, slot: Slot, tasks: list[Task], seconds: float | None = None) -> Any:
+        return self._submit(slot, remote.run_batch, self._job, slot.name, slot.backend, self.settings, tasks, seconds)
 
     def start(self) -> list[Ready]:
         if self._backend == "auto":
@@ -167,20 +169,28 @@ class ClusterRunner:
             for slot, future in [(slot, self._batch(slot, [])) for slot in self._census(wait=True)]:
                 with suppress(WorkerGone):
                     devices.append(self._wait(slot, future)[0])
-        self.backends, self.jobs = (
-            sorted({slot.backend for slot in self._slots}) or [self._backend],
-            max(len(self._slots), 1),
-        )
+        self.backends = sorted({slot.backend for slot in self._slots}) or [self._backend]
         if any(device.versions != devices[0].versions for device in devices):
             self._warn("the cluster's workers have different library versions; run.json records the first one's")
         return devices
 
-    def run(self, tasks: Iterable[Task]) -> Iterator[Result]:
-        source = _batches(tasks)
-        waiting: deque[Batch] = deque()
+    def run(self, tasks: Iterable[Task], cutoff: Cutoff | None = None) -> Iterator[Result]:
+        cutoff = cutoff or Cutoff()
         flying: dict[Slot, tuple[Batch, Any]] = {}
+        for result in self._results(_batches(tasks), flying, cutoff):
+            yield result
+            if cutoff.is_stopped:
+                break
+        for slot, (_, future) in flying.items():  # their workers must be free before they get other work
+            with suppress(WorkerGone):
+                self._wait(slot, future)
+
+    def _results(
+        self, source: Iterator[Batch], flying: dict[Slot, tuple[Batch, Any]], cutoff: Cutoff
+    ) -> Iterator[Result]:
+        waiting: deque[Batch] = deque()
         while True:
-            waiting.extend([batch] if not waiting and (batch := next(source, None)) else [])
+            _line_up(waiting, source, cutoff)
             if not waiting and not flying:
                 return
             for slot in self._census(wait=not flying):
@@ -188,8 +198,8 @@ class ClusterRunner:
                 large_here = any(other.host == slot.host and each.tasks[0].large for other, (each, _) in flying.items())
                 if waiting and slot not in flying and not (large_here and waiting[0].tasks[0].large):
                     batch = waiting.popleft()
-                    flying[slot] = batch, self._batch(slot, batch.tasks)
-                    waiting.extend([batch] if not waiting and (batch := next(source, None)) else [])
+                    flying[slot] = batch, self._batch(slot, batch.tasks, cutoff.seconds_to_interrupt())
+                    _line_up(waiting, source, cutoff)
             time.sleep(POLL_SECONDS)
             for slot, (batch, future) in list(flying.items()):
                 try:
@@ -201,23 +211,23 @@ class ClusterRunner:
                     continue
                 if outcome is not future:
                     del flying[slot]
+                    waiting.appendleft(batch._replace(tasks=outcome[2]))
                     yield from outcome[1]
 
     def release(self) -> None:
-        self._leave("pool")
+        self._leave(forget=False)
 
-    def _leave(self, name: str | None) -> None:
+    def _leave(self, *, forget: bool) -> None:
         with suppress(Exception):  # a worker that cannot be told cleans up by itself, later
-            self._client.run(remote.leave, self._job.token, name, on_error="ignore", callback_timeout=CONNECT_SECONDS)
+            self._client.run(remote.leave, self._job.token, forget, on_error="ignore", callback_timeout=CONNECT_SECONDS)
 
     def close(self) -> None:
-        self._leave(None)
+        self._leave(forget=True)
         with suppress(Exception):
             self._client.close(timeout=CONNECT_SECONDS)
 
-    def open_worker(self, job: int, settings: Settings, *, bare: bool = False) -> _RemoteWorker:
-        slots = self._census(wait=True)
-        return _RemoteWorker(self, slots[job % len(slots)], self._job, settings, bare)
+    def workers(self) -> list[_RemoteWorker]:
+        return [_RemoteWorker(self, slot, self._job) for slot in self._census(wait=True)]
 
     def localise(self, text: str) -> str:
         def local(found: re.Match[str]) -> str:
@@ -238,20 +248,28 @@ def _apply(parcel: _Parcel) -> Any:
 
 
 class _RemoteWorker:
-    def __init__(self, runner: ClusterRunner, slot: Slot, job: remote.Job, settings: Settings, bare: bool) -> None:
-        self._runner, self._slot, self._job, self._settings = runner, slot, job, settings
-        self._backend, self._name = None if bare else slot.backend, f"probe {secrets.token_hex(4)}"
+    def __init__(self, runner: ClusterRunner, slot: Slot, job: remote.Job) -> None:
+        self._runner, self._slot, self._job = runner, slot, job
+        self.start_seconds = 0.0
 
-    def ask(self, message: Any, scale: float = 1.0) -> Any:
-        request = (self._job, self._name, self._backend, self._settings, message, scale)
-        answer = self._runner.call(self._slot, remote.ask, *request)
+    def _use(self, method: str, *args: Any) -> Any:
+        request = (self._job, self._slot.name, self._slot.backend, self._runner.settings, method, args)
+        answer, self.start_seconds = self._runner.call(self._slot, remote.use_worker, *request)
         if isinstance(answer, Lost):
             raise answer
         return answer
 
-    def close(self) -> None:
-        with suppress(UsageError):
-            self._runner.call(self._slot, remote.leave, self._job.token, self._name)
+    def check(self, task: Task, timeout: float, fresh: bool) -> Result:
+        return self._use("check", task, timeout, fresh)
+
+    def run_errand(self, errand: Errand, fresh: bool) -> Any:
+        return self._use("run_errand", errand, fresh)
+
+    def run_without_backend(self, errand: Errand) -> Any:
+        return self._use("run_without_backend", errand)
+
+    def vacate(self) -> bool:
+        return self._use("vacate")
 
 
 def _batches(tasks: Iterable[Task]) -> Iterator[Batch]:
@@ -266,6 +284,15 @@ def _batches(tasks: Iterable[Task]) -> Iterator[Batch]:
         work += task.work
     if batch:
         yield Batch(batch)
+
+
+def _line_up(waiting: deque[Batch], source: Iterator[Batch], cutoff: Cutoff) -> None:
+    """Puts first in `waiting` a batch of cases that still get their turn, if there are any."""
+    while not cutoff.is_over() and (batch := waiting.popleft() if waiting else next(source, None)):
+        if tasks := list(filter(cutoff.admits, batch.tasks)):
+            waiting.appendleft(batch._replace(tasks=tasks))
+            return
+    waiting.clear()
 
 
 def _requeue(batch: Batch, waiting: deque[Batch]) -> Iterator[Result]:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from opconform.backends import clock
-from opconform.backends.base import Backend, Fallback, Unsupported
+from opconform.backends.base import Backend, Fallback
 from opconform.cases.model import GRADIENT, Call, Case, TensorSpec
 from opconform.engine import dirt
 from opconform.engine.judge import Forms, Results, check_form, forms_of
@@ -19,13 +19,13 @@ from opconform.engine.kept import KeptResults, fetch_plain
 from opconform.engine.placed import Placed
 from opconform.engine.referee import Referee, Referees, Rejection, host_tensors
 from opconform.engine.referee_process import RefereeLost
-from opconform.engine.refusals import judge_refusal
+from opconform.engine.refusals import is_out_of_memory, judge_refusal
 from opconform.engine.settings import Settings
 from opconform.engine.verdict import Stop, Verdict, wrong
 from opconform.errors import CaseError, describe_error
 from opconform.ops.base import INDICES, OUTPUT
 from opconform.results.model import Result, Status, Symptom
-from opconform.specs.cost import call_cost
+from opconform.specs.cost import call_cost, case_cost
 from opconform.tensors.buffers import HostTensor
 from opconform.tensors.raw import Extent, overlap, same_bits
 
@@ -33,6 +33,9 @@ __all__ = ["CaseCheck", "check_case", "host_tensors"]
 
 #: A call that is more work than this runs once, unless its line says repeat(...).
 REPEATED_WORK = 400_000
+#: With this many times a case's tensors free on the device, running out of memory is the kernel's fault.
+AMPLE = 1000
+NO_BACKWARD = "no backward pass: the output is right, but autograd does not track it"
 _FAILURE_FIELDS = ("symptom", "tensor", "also", "worst", "error", "wrong", "elements", "possible_cause")
 
 
@@ -53,14 +56,14 @@ class _Run(NamedTuple):
 
 
 class CaseCheck:
-    """After `run`, `spent` says that the process should not go on."""
-
     def __init__(self, case: Case, backend: Backend, settings: Settings, referees: Referees) -> None:
         self.case, self.backend, self._referees = case, backend, referees
         self.settings = (
             replace(settings, allow=settings.allow | backend.declared) if backend.declared.entries else settings
         )
-        self.spent = False
+        #: After `run`: whether the process should not go on, whether it should be tested first, and whether the
+        #: device ran out of memory.
+        self.spent = self.troubled = self.out_of_memory = False
         self._position = self._attempt = 0
         self._seconds: dict[int, float] = {}
         self._formats: dict[str, str] = {}
@@ -87,6 +90,7 @@ class CaseCheck:
                 outcome, at = verdict, position
                 if verdict.status not in (Status.UNDECIDED, Status.UNSUPPORTED):  # after those, a later call may fail
                     break
+        self.troubled |= outcome.status.fails
         return self._result(outcome, at, closeness)
 
     def _result(self, verdict: Verdict, position: int, closeness: float) -> Result:
@@ -112,7 +116,7 @@ class CaseCheck:
             self.backend.require(call)
         except Exception as error:
             if call.output_shape is not None or call.rejects:  # otherwise the case itself is probably at fault
-                return self._raised(error)
+                return self._verdict_on(error)
         cost = call_cost(call)
         buffers, output_shape, rejection = referee.prepare(call, self._position, self.settings, cost.large)
         hosts = {name: HostTensor.over(spec, buffers[name]) for name, spec in call.all_tensors.items()}
@@ -120,7 +124,7 @@ class CaseCheck:
             return self._check_rejection(call, hosts, rejection)
         forms = forms_of({name: hosts[name].values for name in call.tensors}, output_shape)
         runs = max(call.repeat, self.settings.repeat if cost.work <= REPEATED_WORK else 1)
-        verdict, judged, no_backward = Verdict(), None, None
+        verdict, judged, no_backward, odd_indices = Verdict(), None, None, None
         for attempt in range(runs):
             self._attempt = attempt
             more = attempt + 1 < runs or self._position + 1 < len(self.case.calls)
@@ -130,6 +134,8 @@ class CaseCheck:
                 if cost.large and stop.verdict.status is Status.ERROR:
                     referee.check_cpu_accepts()
                 raise
+            if INDICES in results and (odd_indices := check_form(forms, INDICES, results[INDICES])):
+                results = _with_usable_indices(results, forms)
             if judged is None or not all(
                 name in judged and same_bits(got, judged[name]) for name, got in results.items()
             ):
@@ -140,7 +146,9 @@ class CaseCheck:
             if viewed and not referee.returns_a_view():
                 reason = f"the output shares memory with the {viewed}, where torch returns a copy"
                 return wrong(Symptom.ALIASED, reason, viewed)
-        return no_backward or verdict
+        if odd_indices:
+            self._attempt = 0
+        return odd_indices or no_backward or verdict
 
     def _place(self, hosts: dict[str, HostTensor], large: bool) -> None:
         for name, host in hosts.items():
@@ -154,7 +162,7 @@ class CaseCheck:
     def _run(self, call: Call, hosts: dict[str, HostTensor], forms: Forms, *, large: bool, keep: bool) -> _Run:
         """`keep` says that another run follows, which must leave this one's results alone."""
         backend = self.backend
-        clock.start()
+        clock.start(0 if self._attempt else backend.compile_seconds(call))
         try:
             with backend.running(call):
                 if not self._inputs:
@@ -199,7 +207,9 @@ class CaseCheck:
             began = time.perf_counter() - clock.untimed_seconds
             with torch.set_grad_enabled(bool(leaves)):  # a forward call is inference, which has paths of its own
                 live = _named(backend.run(call, arguments), call, forms)
-            if leaves:
+            if leaves and not live[OUTPUT].requires_grad:
+                no_backward = Verdict(Status.UNSUPPORTED, NO_BACKWARD)
+            elif leaves:
                 try:
                     live.update(_gradients(live[OUTPUT], leaves, self._inputs[GRADIENT].tensor))
                 except NotImplementedError as error:
@@ -213,7 +223,7 @@ class CaseCheck:
 
     def _check_rejection(self, call: Call, hosts: dict[str, HostTensor], cpu: Rejection) -> Verdict:
         backend, called = self.backend, False
-        clock.start()
+        clock.start(backend.compile_seconds(call))
         try:
             with backend.running(call):
                 self._place(hosts, large=False)
@@ -223,12 +233,26 @@ class CaseCheck:
         except Exception as error:
             verdict = self._raised(error)
             refused = verdict.status is Status.ERROR or type(error).__name__ == cpu.kind
+            self.out_of_memory &= not called  # an absurd size may be refused in this way
             return judge_refusal(error, cpu) if called and refused else verdict
         finally:
             clock.stop()
         return wrong(Symptom.ACCEPTED, f"it did not raise, as the CPU does ({cpu.text})")
 
     def _raised(self, error: Exception) -> Verdict:
+        """The backend raised while it was at work."""
+        self.troubled = True
+        self.out_of_memory = is_out_of_memory(error) and not self._has_ample_room()
+        return self._verdict_on(error)
+
+    def _has_ample_room(self) -> bool:
+        """Then it is the kernel that asks for an absurd amount, and not the case."""
+        try:
+            return (self.backend.free_memory() or 0) > AMPLE * max(case_cost(self.case).tensor_bytes, 2**20)
+        except Exception:
+            return False
+
+    def _verdict_on(self, error: Exception) -> Verdict:
         text = describe_error(error)
         if isinstance(error, Fallback):
             self.spent = error.once
@@ -247,14 +271,20 @@ def _named(returned: Any, call: Call, forms: Forms) -> Results:
     for name, value in zip(names, values):
         if value.is_meta or value.is_nested or value.layout != torch.strided:
             raise Stop(wrong(Symptom.TYPE, f"the {name} is not a dense tensor with values", name))
-        if failure := check_form(forms, name, value):
-            raise Stop(failure)
+    if failure := check_form(forms, OUTPUT, values[0]):
+        raise Stop(failure)
     return dict(zip(names, values))
 
 
+def _with_usable_indices(results: Results, forms: Forms) -> Results:
+    """Indices of another dtype or shape are a failure, but must not keep the other results from being judged."""
+    others, indices = {name: each for name, each in results.items() if name != INDICES}, results[INDICES]
+    if indices.shape != forms[INDICES].shape or indices.dtype != torch.int32:
+        return others
+    return {**results, INDICES: indices.long()}
+
+
 def _gradients(output: Tensor, leaves: dict[str, Tensor], incoming: Tensor) -> Results:
-    if not output.requires_grad:
-        raise Unsupported("no backward pass: the output is right, but autograd does not track it")
     gradients = torch.autograd.grad(output, list(leaves.values()), incoming, allow_unused=True)
     return {
         name: torch.zeros_like(leaf) if got is None else got for (name, leaf), got in zip(leaves.items(), gradients)

@@ -24,6 +24,7 @@ from opconform.engine import worker
 from opconform.engine.machine import describe_exit
 from opconform.engine.messages import Errand, Ready, Refusal
 from opconform.engine.settings import Settings
+from opconform.engine.vitals import Vitals
 from opconform.errors import BackendUnavailable
 
 #: Beyond the kernel's timeout: for importing torch and starting a device.
@@ -33,6 +34,10 @@ HARNESS_SECONDS = 300
 LOG_LIMIT = 2**20
 LAST_WORDS = 600
 TICK = 0.05
+_SENT_BY_OTHERS = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
+#: The exit status that multiprocessing gives every worker once the fork server has died.
+_NO_STATUS = 255
+_SERVER_DIED = "the process that starts the workers was killed, perhaps for lack of memory"
 
 # Apple's frameworks do not survive a fork.
 _CONTEXT: Any = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
@@ -67,6 +72,10 @@ class Lost(Exception):
         self.hung = hung
         #: No kernel had yet run in the case.
         self.in_reference = in_reference
+        #: It failed its own test between two cases.
+        self.spoilt = False
+        #: Another program seems to have killed it, or the process that started it.
+        self.from_outside = False
 
 
 class Child:
@@ -75,7 +84,7 @@ class Child:
         self.name = secrets.token_hex(3)
         self.ready: Ready | None = None
         self._log, self._log_path = tempfile.mkstemp(prefix="opconform-", suffix=".log")
-        self._cells = _CONTEXT.RawArray("d", 2)
+        self._cells = _CONTEXT.RawArray("d", len(clock.cells))
         self.connection, theirs = _CONTEXT.Pipe()
         arguments = (theirs, self._cells, self._log_path, backend, settings)
         self._process = _CONTEXT.Process(target=worker.main, args=arguments)
@@ -83,13 +92,17 @@ class Child:
             with _PROCESSES:
                 warm_up()
                 self._process.start()
-        except BaseException:
+        except BaseException as error:
             os.unlink(self._log_path)
+            if isinstance(error, (EOFError, OSError)):
+                cause = _SERVER_DIED if isinstance(error, (EOFError, ConnectionError)) else error
+                raise BackendUnavailable(f"no worker could be started: {cause}") from None
             raise
         theirs.close()
         self._poll = select.poll()
         self._poll.register(self.connection, select.POLLIN)
         self._heard = time.monotonic()
+        self._vitals = Vitals(self._process.pid)
 
     def send(self, message: Any) -> None:
         self._heard = time.monotonic()
@@ -111,18 +124,26 @@ class Child:
         if isinstance(message, Refusal):
             raise BackendUnavailable(f"{self._label()} is unavailable: {message.reason}")
         self.ready = message
+        self._vitals.note_start()
         return None
 
-    def watch(self, scale: float = 1.0) -> None:
+    def kernel_seconds(self) -> float:
+        started = self._cells[clock.STARTED]
+        return time.monotonic() - started if started else 0.0
+
+    def watch(self, scale: float = 1.0, timeout: float | None = None, *, large: bool = False) -> None:
         """Raise `Lost` if the busy worker has died or hung. `scale` stretches the time limits, for a large case."""
         if os.fstat(self._log).st_size > LOG_LIMIT:
             os.ftruncate(self._log, 0)
-        now, started, timeout = time.monotonic(), self._cells[clock.STARTED], self.settings.timeout * scale
+        now, started, timeout = time.monotonic(), self._cells[clock.STARTED], (timeout or self.settings.timeout) * scale
+        if self.ready and not large:
+            self._vitals.note_memory()
+        compiling = self._vitals.compile_seconds(started) if started and now - started > TICK else 0
         patience = timeout + (START_SECONDS if self.ready is None else HARNESS_SECONDS * scale)
         # A process that the kernel forked may keep the pipe open after the worker's death.
         dead = self._exit_code(0) is not None
         limit = timeout if started else patience
-        late = now - (started or self._heard) > limit
+        late = now - (started or self._heard) > limit + min(compiling, HARNESS_SECONDS)
         if (dead or late) and not self.connection.poll():
             raise self._lost(None if dead else limit)
 
@@ -131,7 +152,7 @@ class Child:
             self.receive() if self.connection.poll(TICK) else self.watch()
         return self.ready
 
-    def ask(self, message: Errand | list[tuple[bytes, bool]], scale: float = 1.0) -> Any:
+    def ask(self, message: Errand, scale: float = 1.0) -> Any:
         """Send one request and wait for its answer."""
         self.wait_until_ready()
         self.send(message)
@@ -148,14 +169,21 @@ class Child:
         return f"backend {self.backend}" if self.backend else "torch"
 
     def _lost(self, hung_for: float | None) -> Exception:
-        how = describe_exit(self._exit_code(2)) if hung_for is None else f"no answer after {hung_for:g} s"
+        code = self._exit_code(2) if hung_for is None else None
+        how = describe_exit(code) if hung_for is None else f"no answer after {hung_for:g} s"
+        if is_orphan := code == _NO_STATUS and self._vitals.is_orphan():
+            how = _SERVER_DIED
         size = os.fstat(self._log).st_size
         output = os.pread(self._log, 8 * LAST_WORDS, max(size - 8 * LAST_WORDS, 0)).decode(errors="replace")
         if words := _last_words(output):
             how += f"; its last output:\n{words}"
         if self.ready is None:
             return BackendUnavailable(f"{self._label()} failed to start: {how}")
-        return Lost(how, hung=hung_for is not None, in_reference=not self._cells[clock.TOUCHED])
+        lost = Lost(how, hung=hung_for is not None, in_reference=not self._cells[clock.TOUCHED])
+        lost.spoilt = bool(self._cells[clock.TESTING])
+        # A worker that has grown is killed for the memory that its kernels leak.
+        lost.from_outside = is_orphan or (code is not None and -code in _SENT_BY_OTHERS and not self._vitals.has_grown)
+        return lost
 
     def close(self) -> None:
         """Kills the worker and whatever it started."""

@@ -19,12 +19,17 @@ DIRT = (0x7F, 0xF3)
 _mallopt: Callable[[int, int], int] | None = ctypes.CDLL(None).mallopt if platform.libc_ver()[0] == "glibc" else None
 
 
+def uses_host_memory(backend: Backend) -> bool:
+    """glibc's settings hold for the whole process, a driver's threads included, and reach no device's memory."""
+    return backend.device.type == "cpu" or backend.allocates_on_host
+
+
 def dirty(backend: Backend, sizes: list[int], attempt: int) -> None:
     """Call just before the kernel, with the sizes in bytes of what it will return. `clean` undoes it."""
     byte = DIRT[attempt % len(DIRT)]
-    if _mallopt is not None:
+    if _mallopt is not None and uses_host_memory(backend):
         _mallopt(M_PERTURB, byte ^ 0xFF)
-    if _mallopt is None or not (backend.device.type == "cpu" or backend.allocates_on_host):
+    else:
         # Caching allocators hand back the blocks that were just freed.
         blocks = [backend.place(torch.full((size,), byte, dtype=torch.uint8)) for size in sizes]
         del blocks

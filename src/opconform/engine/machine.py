@@ -10,10 +10,16 @@ from pathlib import Path
 import psutil
 
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+MOST_THREADS = 8
 
 
 def core_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def large_case_threads() -> int:
+    """Each holds a block of the reference, so that more of them would need more memory."""
+    return min(core_count(), MOST_THREADS)
 
 
 def total_memory() -> int:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import pickle
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from opconform.cases.model import Case
-from opconform.specs.cost import case_cost
+from opconform.results.model import Result
+from opconform.specs.cost import case_cost, largest_tensor
 
 
 class Task(NamedTuple):
@@ -19,15 +21,41 @@ class Task(NamedTuple):
     tensor_bytes: int
     working_bytes: int
     work: int
+    op: str
+    #: Of its largest tensor, results included.
+    elements: int
 
     @classmethod
     def of(cls, case: Case, origin: str | None = None) -> Task:
         cost = case_cost(case)
         payload = pickle.dumps(case, pickle.HIGHEST_PROTOCOL)
-        return cls(payload, origin, cost.large, cost.tensor_bytes, cost.working_bytes, cost.work)
+        elements = min(max(map(largest_tensor, case.calls)), 2**62)
+        return cls(
+            payload, origin, cost.large, cost.tensor_bytes, cost.working_bytes, cost.work, case.last.op, elements
+        )
 
     def case(self) -> Case:
         return pickle.loads(self.payload)
+
+
+class Batch(NamedTuple):
+    """Has a worker send a `Reply` for each case."""
+
+    #: Each task's payload, and whether it is large.
+    cases: list[tuple[bytes, bool]]
+    #: What `Soundness.holds` takes.
+    trials: Mapping[str, Case | None]
+    #: Whether the first case is the one that has just failed, to be run again in the worker as it is.
+    is_retry: bool = False
+
+
+class Reply(NamedTuple):
+    """After either flag, the worker drops the rest of its batch."""
+
+    result: Result
+    #: Whether the process must be replaced.
+    spent: bool = False
+    out_of_memory: bool = False
 
 
 class Errand(NamedTuple):
@@ -35,6 +63,10 @@ class Errand(NamedTuple):
 
     function: str
     args: tuple[Any, ...] = ()
+    #: If given, a worker that is in doubt tests itself first.
+    trials: Mapping[str, Case | None] | None = None
+    #: A failing case that the errand may run, which leaves the worker in doubt.
+    about: tuple[Case, Result] | None = None
 
 
 @dataclass

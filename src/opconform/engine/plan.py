@@ -8,7 +8,8 @@ import math
 import multiprocessing
 import signal
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
 from functools import partial
 
 from opconform.cases.model import Case
@@ -101,7 +102,29 @@ class Plan:
     def ids(self) -> Iterator[str]:
         return (row[0] for row in self._db.execute("SELECT id FROM cases ORDER BY rowid"))
 
-    def tasks(self) -> Iterator[Task]:
-        """Large cases come last, when no small ones compete with them for the cores."""
-        for which in ("NOT large", "large ORDER BY tensor_bytes, rowid"):
-            yield from map(Task._make, self._db.execute(f"SELECT {_COLUMNS} FROM cases WHERE {which}"))
+    def drop_larger(self, elements: int) -> int:
+        """Returns how many cases had a larger tensor."""
+        return self._db.execute("DELETE FROM cases WHERE elements > ?", (min(elements, 2**63 - 1),)).rowcount
+
+    def fewest_elements(self) -> int:
+        return self._db.execute("SELECT min(elements) FROM cases").fetchone()[0]
+
+    def count_by_operator(self) -> Counter[str]:
+        return Counter(dict(self._db.execute("SELECT op, count(*) FROM cases GROUP BY op")))
+
+    def tasks(self, *, interleaved: bool = False) -> Iterator[Task]:
+        """Large cases come last, when no small ones compete with them for the cores.
+
+        `interleaved` takes the operators in turns, so that a run which is cut short has met them all.
+        """
+        turns = "ORDER BY row_number() OVER (PARTITION BY op ORDER BY rowid), rowid" if interleaved else ""
+        for which in (f"NOT large {turns}", "large ORDER BY tensor_bytes, rowid"):
+            yield from self._tasks_where(which)
+
+    def scattered_tasks(self, ops: Collection[str]) -> Iterator[Task]:
+        """Of these operators, in an order whose every beginning is spread evenly over each one's cases."""
+        golden_ratio = "rowid * 2654435769 % 4294967296"
+        return self._tasks_where(f"op IN ({', '.join('?' * len(ops))}) ORDER BY large, {golden_ratio}", *ops)
+
+    def _tasks_where(self, condition: str, *values: object) -> Iterator[Task]:
+        return map(Task._make, self._db.execute(f"SELECT {_COLUMNS} FROM cases WHERE {condition}", values))

@@ -13,7 +13,7 @@ with suppress(Exception), warnings.catch_warnings():  # a worker will meet the s
     warnings.simplefilter("ignore")
     import opconform.backends.registry
     import opconform.engine.check
-    import opconform.engine.referees  # noqa: F401
+    import opconform.engine.soundness  # noqa: F401
 
     if os.environ.pop("OPCONFORM_PRELOAD_BACKWARD", None):
         import torch.fx.experimental.symbolic_shapes  # noqa: F401  # autograd imports it on first use, slowly

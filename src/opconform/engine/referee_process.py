@@ -195,13 +195,13 @@ class _Server:
 def serve_descriptor(descriptor: int) -> NoReturn:
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    keep_freed_memory()
     _serve(socket.socket(fileno=descriptor), Referee)
 
 
 def _serve(end: socket.socket, make: Callable[[], Referee]) -> NoReturn:
     try:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
+        keep_freed_memory()
         server = _Server(Channel(end), make())
         with suppress(EOFError, ConnectionError):
             while True:

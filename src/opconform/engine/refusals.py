@@ -1,8 +1,11 @@
-"""Tells a kernel that refuses a bad call from one that would have raised on any call."""
+"""Tells a kernel that refuses a bad call, or lacks memory, from one that has a bug."""
 
 from __future__ import annotations
 
 import dis
+import re
+
+import torch
 
 from opconform.engine.referee import Rejection
 from opconform.engine.verdict import Verdict
@@ -13,6 +16,7 @@ from opconform.results.model import Status
 _BUGS = (NameError, AttributeError, ImportError, SyntaxError, RecursionError, MemoryError, OSError, SystemError)
 #: A bad argument may cause these, and so may a bug.
 _ACCIDENTS = (KeyError, ArithmeticError, StopIteration)
+_NO_MEMORY = re.compile(r"\b(CUDA|HIP|NPU|XPU|MPS)\b[\w :]{0,16} out of memory|_STATUS_ALLOC_FAILED|\bEL0004\b")
 
 
 def judge_refusal(error: Exception, cpu: Rejection) -> Verdict:
@@ -27,6 +31,13 @@ def judge_refusal(error: Exception, cpu: Rejection) -> Verdict:
     if isinstance(error, _ACCIDENTS) and not meant:
         return Verdict(Status.UNDECIDED, f"it met a {type(error).__name__}, which may be a refusal or a bug")
     return Verdict()
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """Of a device's memory. MPS, cuDNN and CUDA's own calls say so in a plain RuntimeError."""
+    return isinstance(error, torch.OutOfMemoryError) or (
+        isinstance(error, RuntimeError) and bool(_NO_MEMORY.search(describe_error(error)))
+    )
 
 
 def _is_from_a_raise_statement(error: Exception) -> bool:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import torch
 
-from opconform.engine.machine import core_count
+from opconform.engine.machine import large_case_threads
 
 
 def use_threads(large: bool) -> None:
     """By the case alone, never by --jobs: torch's CPU kernels round differently on more threads."""
-    threads = core_count() if large else 1
+    threads = large_case_threads() if large else 1
     if torch.get_num_threads() != threads:
         torch.set_num_threads(threads)

@@ -13,7 +13,7 @@ import sys
 import threading
 import traceback
 import warnings
-from collections.abc import MutableSequence
+from collections.abc import Mapping, MutableSequence
 from contextlib import suppress
 from importlib import import_module
 from multiprocessing.connection import Connection
@@ -21,13 +21,14 @@ from typing import TYPE_CHECKING, Any
 
 from opconform.backends import clock
 from opconform.cases.model import Case
-from opconform.engine.messages import Errand, Ready, Refusal
+from opconform.engine.messages import Batch, Errand, Ready, Refusal, Reply
 from opconform.engine.settings import Settings
 from opconform.errors import UsageError, describe_error
 from opconform.results.model import Result, Status
 
 if TYPE_CHECKING:
     from opconform.backends.base import Backend
+    from opconform.engine.soundness import Soundness
 
 
 def main(
@@ -76,8 +77,7 @@ class _Worker:
     def __init__(self, connection: Connection, settings: Settings) -> None:
         self.connection, self.settings = connection, settings
         self.backend: Backend
-        #: For each operator, a case that passed. If it no longer does, the process is spoilt.
-        self.canaries: dict[str, Case] = {}
+        self.soundness: Soundness
 
     def serve(self, name: str | None) -> None:
         try:
@@ -87,15 +87,31 @@ class _Worker:
             return
         while True:
             message = self.connection.recv()
-            if isinstance(message, Errand):
-                self.connection.send(self._errand(message))
+            if isinstance(message, Batch):
+                self._batch(message)
                 continue
-            for payload, large in message:
-                clock.cells[clock.TOUCHED] = 0
-                result, spent = self._check(pickle.loads(payload), large)
-                self.connection.send_bytes(pickle.dumps((result, spent), pickle.HIGHEST_PROTOCOL))
-                if spent:
-                    return
+            if message.trials is not None:
+                self._leave_unless_sound(message.trials)
+            self.connection.send(self._errand(message))
+            if message.about is not None:
+                self.soundness.note(*message.about, troubled=True)
+
+    def _batch(self, batch: Batch) -> None:
+        for position, (payload, large) in enumerate(batch.cases):
+            if position or not batch.is_retry:
+                self._leave_unless_sound(batch.trials)
+            clock.cells[clock.TOUCHED] = 0
+            reply = self._check(pickle.loads(payload), large)
+            self.connection.send_bytes(pickle.dumps(reply, pickle.HIGHEST_PROTOCOL))
+            if reply.spent or reply.out_of_memory:
+                return
+
+    def _leave_unless_sound(self, trials: Mapping[str, Case | None]) -> None:
+        """However the process ends during the test, the supervisor sees that no case is to blame."""
+        clock.cells[clock.TESTING] = 1
+        if not self.soundness.holds(trials):
+            sys.exit(0)
+        clock.cells[clock.TESTING] = 0
 
     def _start(self, name: str | None) -> Ready:
         import_module("opconform.engine.preload")
@@ -104,17 +120,20 @@ class _Worker:
 
         from opconform.backends.functions import import_file
         from opconform.backends.registry import open_backend
-        from opconform.engine.dirt import keep_freed_memory
+        from opconform.engine.dirt import keep_freed_memory, uses_host_memory
         from opconform.engine.referees import start_referees
+        from opconform.engine.soundness import Soundness
 
         torch.set_num_threads(1)
-        keep_freed_memory()
         if name is None:
             return Ready()
         start_referees(self.settings, name)
         for path in self.settings.operator_paths():
             import_file(path)
         self.backend = backend = open_backend(name, self.settings.allow)
+        self.soundness = Soundness(backend, self.settings)
+        if uses_host_memory(backend):
+            keep_freed_memory()
         about = backend.describe()
         versions = {"python": platform.python_version(), "torch": torch.__version__, "numpy": numpy.__version__}
         # As plain text: the supervisor must not import torch to read them.
@@ -129,8 +148,7 @@ class _Worker:
         except Exception as error:
             return Refusal(str(error) if isinstance(error, UsageError) else describe_error(error))
 
-    def _check(self, case: Case, large: bool) -> tuple[Result, bool]:
-        """The result, and whether this process should check no more."""
+    def _check(self, case: Case, large: bool) -> Reply:
         from opconform.engine.check import CaseCheck
         from opconform.engine.referees import referee_for
         from opconform.engine.threads import use_threads
@@ -143,23 +161,8 @@ class _Worker:
                 referee_for(call.op).release()
         except Exception as error:
             traceback.print_exc()
-            return Result.of(case, Status.ERROR, f"the result could not be judged: {describe_error(error)}"), True
-        if result.status is Status.PASS and not large and not case.last.rejects:
-            self.canaries[case.last.op] = case
-        if result.status is Status.SKIPPED:  # for lack of memory, which this process may be holding
-            return result, True
-        raised = result.status is Status.ERROR or (result.status is Status.PASS and case.last.rejects)
-        return result, check.spent or (raised and not self._is_sound(case, result))
-
-    def _is_sound(self, case: Case, result: Result) -> bool:
-        """Device errors are sticky, and would be blamed on the cases that follow."""
-        from opconform.engine.check import check_case
-        from opconform.engine.referees import referee_for
-
-        try:
-            self.backend.synchronize()
-        except Exception:
-            return False
-        if case.last.op not in self.canaries:
-            return result.status is Status.PASS
-        return check_case(self.canaries[case.last.op], self.backend, self.settings, referee_for).status is Status.PASS
+            reason = f"the result could not be judged: {describe_error(error)}"
+            return Reply(Result.of(case, Status.ERROR, reason), spent=True)
+        self.soundness.note(case, result, troubled=check.troubled)
+        # A case is skipped for lack of the host's memory, which this process may be holding.
+        return Reply(result, check.spent or result.status is Status.SKIPPED, check.out_of_memory)

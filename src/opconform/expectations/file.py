@@ -116,7 +116,8 @@ class Expectations:
         """Once every result of a run is marked, add to its `info` what only the whole run shows."""
         unused = self.stale({op for op, each in summary.coverage.items() if each.checked})
         info.unreached_expectations = self.unreached()
-        info.stale_expectations = [each for each in unused if each not in info.unreached_expectations]
+        if not info.left_out:  # otherwise an entry's failures may be among the cases that did not run
+            info.stale_expectations = [each for each in unused if each not in info.unreached_expectations]
         info.expected_support, info.tallies = self.record.support.to_json(), self.tallies(info.seed)
         info.find_regressions(summary.support)
 

@@ -8,7 +8,7 @@ from itertools import takewhile
 from typing import Any
 
 from opconform.expectations.patterns import MESSAGE, WORSE
-from opconform.results.error_text import gist
+from opconform.results.error_text import telling_pattern
 from opconform.results.model import OF_VALUES, Result, Status, Symptom
 
 #: `max_error` is this many times the errors that were seen, for other data to fit.
@@ -97,8 +97,7 @@ def _rounded_up(error: float) -> float:
 
 
 def _messages(failures: Sequence[Result]) -> list[str]:
-    texts = {gist(each.reason or "") for each in failures}
-    texts = {text if len(text) <= MESSAGE_LENGTH else text[:MESSAGE_LENGTH].rsplit(" ", 1)[0] + " *" for text in texts}
+    texts = {telling_pattern(each.reason or "", MESSAGE_LENGTH) for each in failures}
     if len(texts) <= MOST_MESSAGES:
         return sorted(texts)
     if len({len(text.split()) for text in texts}) == 1:

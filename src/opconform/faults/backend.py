@@ -49,9 +49,12 @@ class VariantBackend(Backend):
 
 
 def open_simulated(argument: str | None, allow: Allowances) -> Backend:
-    """The entry point for `sim`, `sim:INDEX` and `sim:FAULT`."""
-    if argument and not argument.isdecimal():
+    """The entry point for `sim`, `sim:INDEX`, `sim:CHIP` and `sim:FAULT`."""
+    is_chip = (argument or "").lower().startswith("ascend")
+    if argument and not (argument.isdecimal() or is_chip):
         return VariantBackend(get_variant(argument))
-    from opconform.simulator.backend import SimBackend
+    from opconform.simulator.backend import SimBackend, with_quirks
 
+    if argument and is_chip:
+        return SimBackend(0, allow, with_quirks(argument))
     return SimBackend(int(argument or 0), allow)

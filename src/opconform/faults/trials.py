@@ -9,6 +9,7 @@ from typing import Any
 
 from opconform.cases.model import Call
 from opconform.engine.check import check_case
+from opconform.engine.dirt import keep_freed_memory
 from opconform.engine.judge import Judge
 from opconform.engine.referee import Prepared, Referee
 from opconform.engine.settings import Settings
@@ -30,6 +31,7 @@ def catalogue(_: None, settings: Settings) -> tuple[list[Entry], list[Entry]]:
 @lru_cache(maxsize=64)
 def _backend(name: str) -> VariantBackend:
     """Kept between batches, as a device's state would be."""
+    keep_freed_memory()
     return VariantBackend(get_variant(name))
 
 

@@ -33,9 +33,9 @@ def gaps(info: RunInfo, total: int) -> list[str]:
     notes = [f"Missing: {name_shards(info.missing_shards)}."] if info.missing_shards else []
     if info.failed_start:
         notes.append(f"The latest run did not start: {one_line(info.failed_start)}")
-    if not info.complete:
+    if not (info.complete or info.left_out):
         notes.append(f"The run is incomplete: it stopped with {total:,} of {info.planned:,} results.")
-    elif total < info.planned:
+    elif info.lacks_results(total):
         notes.append(f"The results are truncated: results.jsonl holds {total:,} of {info.planned:,}.")
     return notes
 

@@ -6,10 +6,16 @@ from collections.abc import Iterable
 from typing import IO
 from xml.sax.saxutils import escape, quoteattr
 
+from opconform.reports.facts import clipped
 from opconform.reports.text import SIMULATED, describe_failure, printable, rerun_command
 from opconform.results.model import Result, Status
 from opconform.results.run_info import RunInfo
+from opconform.results.scope import share_that_ran
 from opconform.results.summary import Summary
+
+#: GitLab takes 30 MB a file. Once the failures' texts have taken this many bytes, the rest get a brief message only.
+DETAIL_BYTES = 8_000_000
+MESSAGE_LENGTH, BRIEF_LENGTH = 1000, 120
 
 
 def attribute(value: object) -> str:
@@ -29,7 +35,7 @@ def _errors_of_the_run(info: RunInfo, summary: Summary) -> list[tuple[str, str, 
     errors = []
     if info.failed_start:
         errors.append(("the run started", "failed start", info.failed_start))
-    if info.missing_shards or not info.complete or summary.total < info.planned:
+    if info.missing_shards or info.lacks_results(summary.total):
         errors.append(("the run is complete", "incomplete", "results are missing"))
     elif not summary.checked_anything and info.planned:
         errors.append(("something was checked", "unchecked", "nothing was checked"))
@@ -44,7 +50,9 @@ def write_junit(file: IO[str], info: RunInfo, summary: Summary, results: Iterabl
     errors = summary.failures - failures + summary.counts[Status.INVALID]
     skipped = summary.total - summary.counts[Status.PASS] - failures - errors
     whole_run = _errors_of_the_run(info, summary)
-    tests, errors = summary.total + len(whole_run), errors + len(whole_run)
+    partial = share_that_ran(info, summary.coverage).strip()
+    tests, errors = summary.total + len(whole_run) + bool(partial), errors + len(whole_run)
+    skipped += bool(partial)
     counts = f'tests="{tests}" failures="{failures}" errors="{errors}" skipped="{skipped}"'
     name = f"opconform {info.backend}" + (" (simulated)" if info.simulated else "")
     file.write(f'<?xml version="1.0" encoding="utf-8"?>\n<testsuites {counts}>\n')
@@ -53,6 +61,7 @@ def write_junit(file: IO[str], info: RunInfo, summary: Summary, results: Iterabl
     for key, value in {**properties, **({"simulated": SIMULATED} if info.simulated else {})}.items():
         file.write(f"<property name={attribute(key)} value={attribute(value)}/>\n")
     file.write("</properties>\n")
+    room = DETAIL_BYTES
     for result in results:
         head = f"<testcase classname={attribute(result.op)} name={attribute(result.case)}"
         head += f' time="{result.device_seconds or 0:.6f}"'
@@ -60,11 +69,15 @@ def write_junit(file: IO[str], info: RunInfo, summary: Summary, results: Iterabl
             file.write(f"{head}/>\n")
             continue
         known = "" if result.known is None else f"expected failure ({result.known}); "
-        message = attribute(
-            f"{known}{'inherited from the baseline; ' * result.inherited}{result.status}: {result.reason}"
-        )
-        body = f"{describe_failure(result)}\n{rerun_command(result.case, info)}" if result.status.fails else ""
-        file.write(f'{head}><{tag} type="{result.status}" message={message}>{escape(body)}</{tag}></testcase>\n')
+        words = f"{known}{'inherited from the baseline; ' * result.inherited}{result.status}: {result.synopsis}"
+        message, body = attribute(clipped(words, MESSAGE_LENGTH if room > 0 else BRIEF_LENGTH)), ""
+        if result.status.fails and room > 0:
+            body = escape(f"{describe_failure(result)}\n{rerun_command(result.case, info)}")
+        room -= len(f"{message}{body}".encode())
+        file.write(f'{head}><{tag} type="{result.status}" message={message}>{body}</{tag}></testcase>\n')
+    if partial:
+        left_out = f'<skipped type="partial" message={attribute(partial)}/>'
+        file.write(f'<testcase classname="opconform" name="every case ran">{left_out}</testcase>\n')
     for claim, kind, message in whole_run:
         error = f'<error type="{kind}" message={attribute(message)}/>'
         file.write(f'<testcase classname="opconform" name="{claim}">{error}</testcase>\n')

@@ -177,7 +177,9 @@ def _next_steps(info: RunInfo, summary: Summary, findings: Sequence[Finding], fo
         first = findings[0]
         command = shlex.join(["python", str(folder / first.repro)]) if first.repro else rerun_command(first.case, info)
         steps.append(f"Start with finding 1: {command}")
-    if not all(each.explained for each in findings):
+    if info.left_out:
+        steps.append("To check the cases that were left out, run it again with --resume.")
+    elif not all(each.explained for each in findings):
         steps.append("To explain the rest, run it again with --resume and a longer --shrink-time.")
     if summary.failures > FEW:
         if not info.baseline and info.backend != "cpu":

@@ -86,6 +86,13 @@ class Baseline:
     def catch_up(self, results: Callable[[], Iterable[Result]]) -> None:
         """Get what it lacks to be compared with a run. Stored results can get nothing."""
 
+    def excuses(self, result: Result, ours: RunInfo) -> bool:
+        """Whether a failure will be inherited, as far as that can be told while the run is under way."""
+        return self.obstacle(ours, result.op) is None and self.shares(result)
+
+    def close(self) -> None:
+        """Stop whatever `excuses` started."""
+
     def require_a_shared_case(self, cases: Iterable[str]) -> None:
         if self._checked.isdisjoint(cases):
             raise UsageError(f"the baseline {self.name} checked none of this run's cases; run it on the same targets")

@@ -19,6 +19,24 @@ _NUMBERS = re.compile(r"#(?:, ?#)*,?(?=[\])])")
 CAUSE_WORDS = 60
 _WORD = re.compile(r"(?:code|status|errno|error)(?: is)?[ :=]*-?\d+|/\S+|\w+", re.IGNORECASE)
 _VARYING = re.compile(r"/.*|true|false|none|\w*\d\w*")
+#: What torch_npu and CUDA say around every error, whatever its cause.
+_BOILERPLATE = re.compile(
+    r"The Inner error is reported as above\.( The process exits for this inner error, and)?"
+    r"|\w*(\(\))?:\S+:\d+ (NPU|OPS) function error:"
+    r"|\[?PID: ?\d+\]?( \d{4}-[\d:.-]+)?"
+    r"|^(Since the operator is called asynchronously|Note: ASCEND_LAUNCH_BLOCKING|\[ERROR\] .*\(PID:"
+    r"|CUDA kernel errors might be|For debugging consider|Compile with `TORCH_USE|Search for `cuda).*",
+    re.MULTILINE,
+)
+#: CANN's own reason follows a code such as EZ1001, several lines down.
+_CANN_REASON = re.compile(r"\bE[A-Z\d]\d{4}\b")
+
+
+def telling_lines(reason: str) -> list[str]:
+    """An exception's lines without the boilerplate. The first has its type, and any reason of CANN's comes next."""
+    first, *rest = [" ".join(line.split()) for line in _BOILERPLATE.sub("", reason).split("\n")]
+    rest = [line for line in rest if line.strip(".")]
+    return [first, *sorted(rest, key=lambda line: not _CANN_REASON.search(line))]
 
 
 def gist(reason: str) -> str:
@@ -29,9 +47,20 @@ def gist(reason: str) -> str:
 
 def cause(reason: str) -> str:
     """The gist's words, without those that one fault changes with the operator, the dtype or the machine."""
-    words = _WORD.findall(gist(reason).lower())
+    words = _WORD.findall(gist("\n".join(telling_lines(_OUR_WORDS.sub("", reason)))).lower())
     kept = [word for word in words if not (word in SPECS or word in DTYPE_SPELLINGS or _VARYING.fullmatch(word))]
     return " ".join(kept[:CAUSE_WORDS])
+
+
+def telling_pattern(reason: str, length: int) -> str:
+    """What `is_like` takes for errors of this cause, in about `length` characters at most."""
+    text = gist(reason)
+    if len(text) <= length:
+        return text
+    if coded := _CANN_REASON.search(reason):
+        words = _BOILERPLATE.split(reason[coded.end() :].partition("\n")[0])[-1]
+        return f"{text.partition(':')[0]}: * {coded[0]}*{gist(words)[:length]} *"
+    return text[:length].rsplit(" ", 1)[0] + " *"
 
 
 def is_like(pattern: str, reason: str) -> bool:

@@ -54,7 +54,7 @@ class Part:
 
     @property
     def finished(self) -> bool:
-        return self.info.complete and not self.info.failed_start and self.summary.total >= self.info.planned
+        return not (self.info.failed_start or self.info.lacks_results(self.summary.total))
 
 
 def missing_shards(parts: Sequence[Part]) -> list[int]:
@@ -114,7 +114,7 @@ def merge(parts: Sequence[Part], out: ResultsFolder, warn: Callable[[str], None]
                 summary.add(result)
                 yield result
 
-    out.start(replace(info, complete=False))
+    out.start(replace(info, complete=False, left_out={}))
     out.write_results(counted())
     for name, text in scripts.items():
         with out.replacing(name) as file:
@@ -149,7 +149,10 @@ def _merged_info(parts: Sequence[Part]) -> RunInfo:
         missing_shards=missing,
         fingerprints=fingerprints | ({_SHARD_COUNT: str(parts[0].count)} if missing else {}),
         planned=sum(info.planned for info in infos),
-        complete=all(part.finished for part in parts),
+        complete=all(part.finished and part.info.complete for part in parts),
+        left_out=dict(sum((Counter(info.left_out) for info in infos), Counter())),
+        given_up=sorted({op for info in infos for op in info.given_up}),
+        operators_left_out=sorted({op for info in infos for op in info.operators_left_out}),
         stale_expectations=[] if missing else stale,
         unreached_expectations=unreached,
         expected_support=next((info.expected_support for info in infos if info.expected_support), {}),

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from enum import Enum
 from typing import Any
 
 from opconform.cases.model import Call, Case
+from opconform.results.error_text import telling_lines
 
 #: Results go by these names, and each gradient by the name of its tensor.
 OUTPUT = "output"
 INDICES = "indices"
 #: Ends the reason of a crash that its case does not repeat.
 STRAY_CRASH = "The last case does not fail alone: the crash depends on luck, or on this worker's earlier cases"
+#: Ends the reason of an error for lack of device memory that its case does not repeat.
+LEAK = "The case passes in a new process: this worker's earlier cases left memory in use"
 
 
 def result_label(name: str) -> str:
@@ -152,6 +155,16 @@ class Result:
         return (self.reason or "").split("\n")[0].split("; its last")[0]
 
     @property
+    def synopsis(self) -> str:
+        """One line. Of an exception's text it has the part that names the cause, wherever that stands."""
+        return " ".join(telling_lines(self.reason or "")) if self.status is Status.ERROR else self.headline
+
+    @property
+    def has_odd_indices(self) -> bool:
+        """Whether the indices have another dtype or shape than torch's, and nothing else is wrong."""
+        return self.tensor == INDICES and self.symptom in (Symptom.DTYPE, Symptom.SHAPE)
+
+    @property
     def is_stray_crash(self) -> bool:
         return self.status is Status.CRASH and (self.reason or "").endswith(STRAY_CRASH)
 
@@ -219,6 +232,12 @@ _TYPES: dict[str, Any] = {
     "also": list | None,
     **dict.fromkeys(("backward", "inherited"), bool),
 }
+
+
+def too_large_for_the_device(result: Result) -> Result:
+    """What becomes of the error of a case that ran out of memory with the device to itself."""
+    reason = f"too large for the device: {result.synopsis[:300]}"
+    return replace(result, status=Status.SKIPPED, reason=reason, call=None, attempt=None)
 
 
 def _spelled(value: Any) -> Any:

@@ -12,6 +12,8 @@ from opconform.results.gate import Support, Tally, regressions
 #: Of the whole results folder. Raise it, with a migration in `from_json`, when older readers would misread a file.
 FORMAT_VERSION = 1
 TOOL = "opconform"
+#: The reason in `left_out` for the cases of operators that were given up.
+GAVE_UP = "given up"
 
 
 @dataclass
@@ -55,6 +57,15 @@ class RunInfo:
     #: What `--baseline` was, and how many failures could not be compared with it, by the reason.
     baseline: str = ""
     not_compared: dict[str, int] = field(default_factory=dict)
+    #: The cases that were left out on purpose, counted by the option that did it, or under `GAVE_UP`.
+    left_out: dict[str, int] = field(default_factory=dict)
+    #: The operators of which nearly every case hung or crashed, and those of which no case ran.
+    given_up: list[str] = field(default_factory=list)
+    operators_left_out: list[str] = field(default_factory=list)
+
+    def lacks_results(self, total: int) -> bool:
+        """Whether a folder with `total` results lacks any that the run did not leave out on purpose."""
+        return not (self.complete or self.left_out) or total + sum(self.left_out.values()) < self.planned
 
     def find_regressions(self, support: Support) -> None:
         self.regressions = regressions(Support.from_json(self.expected_support), support, self.tallies)
@@ -89,6 +100,8 @@ class RunInfo:
                 raise TypeError(f"`{name}` is not of type {type(default).__name__}")
         if info.shard is not None and [type(each) for each in info.shard] != [int, int]:
             raise TypeError("`shard` is not two numbers")
+        if not all(type(count) is int for count in info.left_out.values()):
+            raise TypeError("`left_out` does not hold counts")
         info.tallies = [Tally(**each) for each in data.get("tallies", ())]
         try:
             Support.from_json(info.expected_support)

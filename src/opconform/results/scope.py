@@ -1,10 +1,13 @@
-"""Says what a green verdict does not cover."""
+"""Says what a verdict does not cover."""
 
 from __future__ import annotations
 
+import math
+import re
 from collections.abc import Collection
 
 from opconform.results.gate import BACKWARD, Support
+from opconform.results.run_info import GAVE_UP, RunInfo
 
 #: Up to this many operators are named.
 NAMED = 4
@@ -15,6 +18,23 @@ def _named(ops: Collection[str]) -> str:
         return f"{len(ops)} operator{'s' * (len(ops) > 1)}"
     *first, last = sorted(ops)
     return f"{', '.join(first)} and {last}" if first else last
+
+
+def share_that_ran(info: RunInfo, reached: Collection[str]) -> str:
+    """For a partial run, sentences to follow the verdict, each after a space. `reached` operators have a result."""
+    if not (left := sum(info.left_out.values())):
+        return ""
+    ran, given_up = max(info.planned - left, 0), _named(list(map(str, info.given_up))) if info.given_up else "operators"
+    parts = [
+        f"{count:,} of {given_up}, where nearly every case hung or crashed"
+        if reason == GAVE_UP
+        else f"{count:,} by {re.sub(r'[^ .0-9a-z+-]', '?', reason)}"
+        for reason, count in info.left_out.items()
+    ]
+    share = math.floor(1000 * ran / max(info.planned, 1)) / 10
+    text = f" The run is partial: {ran:,} of {info.planned:,} cases ran ({share:g}%). Left out: {'; '.join(parts)}."
+    missing = set(map(str, info.operators_left_out)).difference(reached)
+    return f"{text} No case of {_named(missing)} ran." if missing else text
 
 
 def limits_of(support: Support, unchecked: int, total: int) -> str:

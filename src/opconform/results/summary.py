@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from opconform.results.gate import Support
 from opconform.results.model import Result, Status
 from opconform.results.run_info import RunInfo
-from opconform.results.scope import limits_of
+from opconform.results.scope import limits_of, share_that_ran
 
 #: How many results of each status are kept whole, to be shown.
 EXAMPLES = 30
@@ -114,6 +114,10 @@ class Summary:
 
     def verdict(self, info: RunInfo) -> tuple[int, str]:
         """The exit status, and a sentence."""
+        status, sentence = self._verdict(info)
+        return status, sentence + ("" if info.failed_start else share_that_ran(info, self.coverage))
+
+    def _verdict(self, info: RunInfo) -> tuple[int, str]:
         if info.failed_start:
             return 2, "No verdict: the latest run did not start. These results are an earlier run's."
         if invalid := self.counts[Status.INVALID]:
@@ -128,7 +132,7 @@ class Summary:
             return 2, "Nothing was checked, so there is no verdict."
         if info.missing_shards:
             return 2, f"No verdict: the results lack shard {', '.join(map(str, info.missing_shards))}."
-        if not info.complete or self.total < info.planned:
+        if info.lacks_results(self.total):
             return 2, f"No verdict: the run is incomplete, with {self.total:,} of {info.planned:,} results."
         limits = limits_of(self.support, self.total - self.checked, self.total)
         if self.inherited:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
@@ -135,4 +136,6 @@ def _serialised(text: str, constants: dict[str, bytes]) -> bytes:
         dims = [dim.dim_value for dim in kind.shape.dim]
         model.graph.initializer.add(name=each.name, data_type=kind.elem_type, dims=dims, raw_data=constants[each.name])
         model.graph.input.remove(each)
+    # The CANN provider keeps compiled models in files, under a name that ignores dtypes, attributes and weights.
+    model.graph.name += f"_{hashlib.sha256(model.SerializeToString()).hexdigest()[:16]}"
     return model.SerializeToString()

@@ -18,12 +18,15 @@ from opconform.cases.model import Call
 from opconform.errors import BackendUnavailable, describe_error, suggest
 from opconform.language import parse_case
 from opconform.numerics.allowances import TF32, Allowances
+from opconform.runtimes.graph import OPSET
 from opconform.runtimes.mapping import model_text
 from opconform.runtimes.onnx_backend import OnnxBackend, Session
+from opconform.specs import get_spec
 
 SUFFIX = "ExecutionProvider"
 CPU = "CPU" + SUFFIX
 NO_CPU_FALLBACK = ("session.disable_cpu_ep_fallback", "1")
+LEFT_TO_THE_CPU = "fallback to CPU EP has been explicitly disabled"
 FATAL_ONLY = 4  # errors are raised too
 
 
@@ -51,11 +54,11 @@ class OnnxRuntime(OnnxBackend):
         return Description(f"ONNX Runtime, {self._provider}", versions, self._provider_options(""))
 
     def _provider_options(self, op: str) -> dict[str, str]:
-        """Two providers lower the precision of float32 by default."""
+        """Two providers lower the precision of float32 by default. CANN's also leaves a file for each model."""
         if self._provider == "CUDA" + SUFFIX:
             return {**self._device, "use_tf32": str(int(TF32 in self._allow.for_operator(op)))}
         if self._provider == "CANN" + SUFFIX:
-            return {**self._device, "precision_mode": "must_keep_origin_dtype"}
+            return {**self._device, "precision_mode": "must_keep_origin_dtype", "dump_om_model": "0"}
         return self._device
 
     def _session(self, call: Call, model: bytes, *, alone: bool) -> Any:
@@ -75,12 +78,32 @@ class OnnxRuntime(OnnxBackend):
             words = str(error).rpartition("NOT_IMPLEMENTED : ")[2].removesuffix(" node with name ''")
             raise Unsupported(f"{call.input.dtype}: {words}") from error
         except Exception as error:
-            if "fallback to CPU EP has been explicitly disabled" in str(error):
+            if LEFT_TO_THE_CPU in str(error):
                 raise Fallback(f"{self._provider} leaves a node of this call to the CPU") from error
             raise
 
+    def _opsets(self, call: Call) -> tuple[int, ...]:
+        """A provider's kernels lag behind ONNX. Opset 22 only added bfloat16 to our nodes, and 19 wrapping to Pad."""
+        if self._provider == CPU or call.input.dtype == "bf16":
+            return (OPSET,)
+        return (
+            (OPSET, 21, 18) if get_spec(call.op).kin == "pad" and call.args.get("mode") != "circular" else (OPSET, 21)
+        )
+
+    def _newest_session(self, call: Call, model: bytes) -> Any:
+        for older in self._opsets(call)[1:]:
+            try:
+                return self._session(call, model, alone=True)
+            except Exception as error:
+                if LEFT_TO_THE_CPU not in str(error):
+                    raise
+            parsed = onnx.load_from_string(model)
+            parsed.opset_import[0].version = older
+            model = parsed.SerializeToString()
+        return self._session(call, model, alone=True)
+
     def load(self, call: Call, model: bytes) -> Session:
-        session = self._session(call, model, alone=True)
+        session = self._newest_session(call, model)
 
         def run(feeds: dict[str, Tensor]) -> list[Tensor]:
             values = {name: _to_value(tensor) for name, tensor in feeds.items()}
@@ -95,9 +118,21 @@ class OnnxRuntime(OnnxBackend):
         run = [
             "options = ort.SessionOptions()",
             "options.intra_op_num_threads = torch.get_num_threads()",
-            *([f"options.add_session_config_entry{NO_CPU_FALLBACK}"] if self._provider != CPU else []),
-            f"session = ort.InferenceSession(model.SerializeToString(), options, {providers})",
         ]
+        start = f"session = ort.InferenceSession(model.SerializeToString(), options, {providers})"
+        if self._provider == CPU:
+            run.append(start)
+        else:
+            run += [
+                f"options.add_session_config_entry{NO_CPU_FALLBACK}",
+                f"for model.opset_import[0].version in {self._opsets(call)}:  # the newest that the provider has",
+                "    try:",
+                f"        {start}",
+                "        break",
+                "    except Exception as error:",
+                f"        if {LEFT_TO_THE_CPU!r} not in str(error):",
+                "            raise",
+            ]
         if any(tensor.dtype == "bf16" for tensor in call.tensors.values()):  # which NumPy lacks
             run += [
                 "values = {name: ort.OrtValue.from_dlpack(each) for name, each in feeds.items()}",

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from opconform.backends.base import Description, Script
 from opconform.backends.npu import NOTHING_ALLOWED, NpuBackend
+from opconform.errors import BackendUnavailable
 from opconform.numerics.allowances import Allowances
 from opconform.simulator import Settings, install
 from opconform.simulator.memory import to_device, to_host
@@ -18,6 +19,15 @@ if TYPE_CHECKING:
 
 #: HF32 really rounds here, so that a driver that left it on would fail its cases.
 HARNESS_SETTINGS = Settings(hf32_rounds=True)
+#: One of each generation.
+CHIPS = ("Ascend910A", "Ascend310P3", "Ascend910B1", "Ascend950")
+
+
+def with_quirks(chip: str) -> Settings:
+    known = {each.lower(): each for each in CHIPS}
+    if chip.lower() not in known:
+        raise BackendUnavailable(f"the simulator has no chip {chip!r}; choose from {', '.join(CHIPS)}")
+    return replace(HARNESS_SETTINGS, chip=known[chip.lower()], quirks=True)
 
 
 class SimBackend(NpuBackend):
@@ -33,11 +43,14 @@ class SimBackend(NpuBackend):
 
     # The two transfers skip the dispatcher, through which they would be a fifth of a run's time.
     def place(self, buffer: Tensor) -> Tensor:
-        return to_device(buffer.clone())
+        return super().place(buffer) if self._settings.quirks else to_device(buffer.clone())
 
     def fetch(self, tensor: Tensor) -> Tensor:
         self.synchronize()
         return tensor.detach() if tensor.is_cpu else to_host(tensor)
+
+    def silent_fallback(self, call: Call) -> str | None:
+        return super().silent_fallback(call) if self._settings.quirks else None
 
     def describe(self) -> Description:
         real = super().describe()

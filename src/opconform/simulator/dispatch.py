@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from opconform.simulator import internals
+from opconform.simulator import internals, quirks
 from opconform.simulator.kernels import Kernel, host_kernel
 from opconform.simulator.lacks import ONE_DEVICE
 from opconform.simulator.memory import CPU, DEVICE_TYPE, follow, host_storage, to_device, to_host
@@ -70,7 +70,10 @@ class _DeviceKernel:
 
         host_args = [self._alias_operand(arg) for arg in args]
         host_kwargs = {name: self._alias_operand(arg) for name, arg in kwargs.items()}
-        result = self.compute(*host_args, **host_kwargs)
+        if state.settings.quirks:
+            result = quirks.launch(self.name, args, host_args, lambda: self.compute(*host_args, **host_kwargs))
+        else:
+            result = self.compute(*host_args, **host_kwargs)
 
         for place in self.written:
             _follow(_pick(place, args, kwargs), _pick(place, host_args, host_kwargs))

@@ -38,6 +38,10 @@ _BASE_OF = {
 }
 
 
+def is_internal(npu_format: Format) -> bool:
+    return npu_format in _BASE_OF
+
+
 def fresh_format(rank: int) -> Format:
     return Format.NCHW if rank == 4 else Format.NCDHW if rank == 5 else Format.ND
 

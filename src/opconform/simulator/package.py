@@ -48,7 +48,12 @@ def publish() -> ModuleType:
     sys.modules["torch.npu.amp"] = _add(
         f"{NAME}.npu.amp", autocast=_autocast, GradScaler=partial(torch.GradScaler, "npu")
     )
-    _add(f"{NAME}.npu.utils", get_cann_version=_no_cann_version, _is_gte_cann_version=lambda *_, **__: True)
+    _add(
+        f"{NAME}.npu.utils",
+        get_cann_version=_no_cann_version,
+        _is_gte_cann_version=lambda *_, **__: True,
+        is_support_inf_nan=lambda: not state.is_before_910b(),
+    )
     _add(f"{NAME}.utils", get_cann_version=_no_cann_version)
     _add(f"{NAME}.testing")
     _add(f"{NAME}.testing.testcase", **_contents(testcase))

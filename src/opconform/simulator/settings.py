@@ -17,3 +17,8 @@ class Settings:
     cpu_fallback: tuple[str, ...] = ()
     #: Operators that return, and leave the device in an error that every later synchronisation raises.
     failing: tuple[str, ...] = ()
+    #: Whether it has torch_npu's limits, error texts, index dtypes, silent fallbacks and task queue.
+    quirks: bool = False
+    #: How long the device takes to start, and with `quirks` to compile each new call of its older kernels.
+    start_seconds: float = 0.0
+    compile_seconds: float = 0.0

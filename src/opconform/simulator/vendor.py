@@ -10,6 +10,9 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
+from opconform.simulator import quirks
+from opconform.simulator.state import state
+
 Ints = Sequence[int]
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
 
@@ -35,6 +38,8 @@ def _per_axis(values: Ints, input: Tensor) -> list[int]:
 def npu_convolution(
     input: Tensor, weight: Tensor, bias: Tensor | None, stride: Ints, padding: Ints, dilation: Ints, groups: int
 ) -> Tensor:
+    if state.settings.quirks:
+        quirks.require_aclop("npu_convolution")
     stride, padding, dilation = (_per_axis(values, input) for values in (stride, padding, dilation))
     return torch.convolution(input, weight, bias, stride, padding, dilation, False, [0] * len(stride), groups)
 

@@ -52,5 +52,9 @@ def case_cost(case: Case) -> Cost:
     return Cost(sum(stored), max(working), any(large), sum(work))
 
 
+def largest_tensor(call: Call) -> int:
+    return max(math.prod(call.output_shape or (0,)), *(tensor.numel for tensor in call.tensors.values()))
+
+
 def format_bytes(count: float) -> str:
     return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"

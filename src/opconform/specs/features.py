@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +16,8 @@ from opconform.specs.registry import get_spec
 
 DTYPE, BACKWARD, WRT, RANK = "dtype", "backward", "wrt", "rank"
 LAYOUT, DATA = " layout", " data"
+#: The sizes of a plain call, as far as its arguments allow.
+PLAIN_SIZES = (8, 4, 2)
 
 
 def extents(call: Call) -> dict[str, int]:
@@ -74,3 +78,20 @@ def changed(call: Call, changes: dict[str, Any]) -> Call:
     if grad and grad.strides and shape and call.output_shape and shape != call.output_shape:
         grad = replace(grad, strides=restride(call.output_shape, grad.strides, shape))
     return replace_call(call, args, grad=grad)
+
+
+def plain_call(call: Call) -> Call:
+    """A small forward call of the same operator, with as little that is unusual as its arguments allow."""
+    steps: list[dict[str, Any]] = [{BACKWARD: False}, {DTYPE: "f32"}]
+    steps += [{name + LAYOUT: "contiguous", name + DATA: None} for name in call.tensors]
+    defaults = {name: default_of(call, name) for name in (*options(call), *optional_tensors(call))}
+    steps += [{name: value} for name, value in defaults.items() if value is not REQUIRED]
+    sizes = extents(call)
+    steps += [{name: max(min(size, limit), 1)} for limit in PLAIN_SIZES for name, size in sizes.items()]
+    call = replace_call(call, repeat=1)
+    for changes in steps:
+        with suppress(CaseError, ArithmeticError, ValueError):
+            plainer = changed(call, changes)
+            if math.prod(plainer.output_shape or (0,)) >= min(math.prod(call.output_shape or (0,)), 2):
+                call = plainer
+    return call

@@ -169,6 +169,10 @@ class Cluster:
         self.example = min(self.example, example, key=_rank)
         return rule
 
+    def prefers(self, example: Example) -> bool:
+        """Whether it would take the place of the cluster's own."""
+        return _rank(example) < _rank(self.example)
+
     def add_unconditionally(self, failure: Failure) -> None:
         rule = next((each for each in self.rules if each.op == failure.call.op and not each.conditions), None)
         if rule is None:

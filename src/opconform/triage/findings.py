@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import closing, suppress
-from dataclasses import replace
-from functools import partial
+from contextlib import suppress
 from typing import TypeVar
 
 from opconform.cases.model import Call, Case, short_hash
@@ -34,10 +33,11 @@ from opconform.triage.grouping import (
     not_explained,
     with_gradients,
 )
-from opconform.triage.investigate import Investigation, study
-from opconform.triage.isolate import alone
+from opconform.triage.investigate import Investigation
+from opconform.triage.isolate import alone, at_hand
 from opconform.triage.probe import Deadline, OutOfTime, Probe
 from opconform.triage.shrink import vary
+from opconform.triage.study import is_confirmed, study, study_at_hand
 from opconform.triage.ways import Way
 
 #: Pictures and scripts may take this share of the budget again.
@@ -46,7 +46,10 @@ FINISHING_SHARE = 0.5
 HANG_FACTOR, HANG_SECONDS = 10, 0.5
 #: A crash's script may hang on the heap that it corrupts. It gets the rest of the budget, and at least this long.
 CRASH_SCRIPT_SECONDS = 20
+#: Waiting for workers to start may take this many times the budget, on top of it.
+STARTS_FACTOR = 10
 HISTORY = 4096
+_TRY_SCRIPT = "opconform.triage.repro:try_script"
 #: What the irrelevant extents grow to, for a picture that shows where the errors lie.
 ROOMY = {"batch": 2, "channels": 3, "height": 6, "width": 8, "output height": 6, "output width": 8}
 
@@ -56,42 +59,66 @@ Item = TypeVar("Item")
 class Triage:
     def __init__(self, folder: ResultsFolder, runner: Runner, settings: Settings, seconds: float) -> None:
         self.folder, self.runner, self.settings, self.seconds = folder, runner, settings, seconds
-        self.deadline = Deadline(time.monotonic() + seconds)
-        self._hang_settings = settings
+        self.deadline = Deadline(time.monotonic() + seconds, STARTS_FACTOR * seconds)
+        self._probes = [Probe(worker, self.deadline, settings.timeout) for worker in runner.workers()]
+        self._hang_timeout = settings.timeout
         self._writing = threading.Lock()
 
     def run(self, progress: Callable[[int, int], None]) -> list[Finding]:
         """Worst first. `progress` gets how many failures are explained, and of how many."""
         investigations = self._investigations()
         total = sum(each.left for each in investigations)
-        queue = deque(investigations)
-        self._in_threads(
-            lambda job: self._investigate(queue, job),
-            lambda: progress(total - sum(each.left for each in investigations), total),
-        )
+
+        def tick() -> None:
+            progress(total - sum(each.left for each in investigations), total)
+
+        self._in_threads(self._investigate, investigations, tick)
         left = not_explained(failure for each in investigations for failure in each.conclude())
         clusters = across_operators(cluster for each in investigations for cluster in with_gradients(each.clusters))
         rounding = by_precision(failure for each in investigations for failure in each.rounding)
-        self.deadline.end = max(self.deadline.end, time.monotonic() + FINISHING_SHARE * self.seconds)
-        unshrunk = deque(rounding)
-        self._in_threads(lambda job: self._shrink_examples(unshrunk, job), lambda: progress(total, total))
+        least_left = min((probe.seconds_left() for probe in self._probes), default=0)
+        self.deadline.end += max(FINISHING_SHARE * self.seconds - least_left, 0)
+        self._in_threads(self._shrink_example, rounding, tick)
         found = [(each, finding_of(each, explained=each not in left)) for each in (*clusters, *rounding, *left)]
         found.sort(key=lambda pair: harm_order(pair[1]))
-        unfinished = deque(sorted(found, key=lambda pair: not pair[1].explained))
-        self._in_threads(lambda job: self._illustrate(unfinished, job), lambda: progress(total, total))
+        for _, finding in self._in_threads(
+            self._illustrate, sorted(found, key=lambda pair: not pair[1].explained), tick
+        ):
+            finding.notes += ["there was no time left for a script"] * (finding.repro is None)
         return [finding for _, finding in found]
 
-    def _in_threads(self, work: Callable[[int], None], tick: Callable[[], None]) -> None:
-        with ThreadPoolExecutor(self.runner.jobs) as threads:
-            futures = [threads.submit(work, job) for job in range(self.runner.jobs)]
-            try:
-                while wait(futures, timeout=0.2).not_done:
-                    tick()
-            except KeyboardInterrupt:
-                self.deadline.cancelled = True
-                raise
-            for future in futures:
-                future.result()
+    def _in_threads(
+        self, work: Callable[[Probe, Item], bool], items: list[Item], tick: Callable[[], None]
+    ) -> list[Item]:
+        """An item goes to the back of the queue for as long as `work` returns True. Returns the unfinished ones."""
+        queue, spent = deque(items), set()
+
+        def serve(probe: Probe) -> None:
+            while item := _take(queue):
+                try:
+                    probe.check_time()
+                    if work(probe, item):
+                        queue.append(item)
+                except (OutOfTime, BackendUnavailable) as error:
+                    queue.appendleft(item)
+                    spent.add(probe)
+                    if isinstance(error, BackendUnavailable):
+                        self._probes.remove(probe)
+                    return
+
+        # A worker is started only if there is work for it. One that the device refuses leaves its item to the others.
+        while probes := [each for each in self._probes if each not in spent][: len(queue)]:
+            with ThreadPoolExecutor(len(probes)) as threads:
+                futures = [threads.submit(serve, probe) for probe in probes]
+                try:
+                    while wait(futures, timeout=0.2).not_done:
+                        tick()
+                except KeyboardInterrupt:
+                    self.deadline.cancelled = True
+                    raise
+                for future in futures:
+                    future.result()
+        return list(queue)
 
     def _investigations(self) -> list[Investigation]:
         by_kin: dict[tuple[Harm, str], list[Failure]] = defaultdict(list)
@@ -104,8 +131,7 @@ class Triage:
                     # Precision goes with wrong results, since a plain fault's small errors can pass for it.
                     harm = Harm.WRONG_RESULT if Harm.of(result) is Harm.PRECISION else Harm.of(result)
                     by_kin[harm, get_spec(failure.call.op).kin].append(failure)
-        patience = min(self.settings.timeout, max(HANG_FACTOR * slowest, HANG_SECONDS))
-        self._hang_settings = replace(self.settings, timeout=patience)
+        self._hang_timeout = min(self.settings.timeout, max(HANG_FACTOR * slowest, HANG_SECONDS))
         return [Investigation(by_kin[key], self._history) for key in sorted(by_kin)]
 
     def _history(self, failure: Failure) -> list[Call]:
@@ -118,59 +144,66 @@ class Triage:
                 earlier.append(result.case)
         return [call for case in earlier for call in parse_case(case).calls]
 
-    def _probe(self, job: int, *, hangs: bool = False) -> Probe:
-        settings = self._hang_settings if hangs else self.settings
-        return Probe(partial(self.runner.open_worker, job, settings), self.deadline)
+    def _investigate(self, probe: Probe, investigation: Investigation) -> bool:
+        """One turn, so that one operator's many faults do not use up the others' time."""
+        probe.begin(self._hang_timeout if investigation.hangs else self.settings.timeout)
+        investigation.step(probe)
+        return bool(investigation.left)
 
-    def _investigate(self, queue: deque[Investigation], job: int) -> None:
-        """In turns, so that one operator's many faults do not use up the others' time."""
-        with suppress(OutOfTime, BackendUnavailable):
-            while investigation := _take(queue):
-                with closing(self._probe(job, hangs=investigation.hangs)) as probe:
-                    investigation.step(probe)
-                if investigation.left:
-                    queue.append(investigation)
-
-    def _shrink_examples(self, queue: deque[Cluster], job: int) -> None:
+    def _shrink_example(self, probe: Probe, cluster: Cluster) -> bool:
         """What one operator's example needs says nothing of the others' cases, and is then left out."""
-        with suppress(OutOfTime, BackendUnavailable):
-            while cluster := _take(queue):
-                with closing(self._probe(job)) as probe:
-                    if case := alone(probe, cluster.example.case, cluster.example.result):
-                        cluster.example = study(probe, case, {}, explain=is_of_one_kin(cluster))
+        probe.begin(self.settings.timeout)
+        start, explain = cluster.example, is_of_one_kin(cluster)
+        case = at_hand(probe, start.case, start.result)
+        if case and is_confirmed(probe, example := study_at_hand(probe, case, {}, explain=explain)):
+            cluster.example = example
+        elif case := alone(probe, start.case, start.result):
+            cluster.example = study(probe, case, {}, explain=explain)
+        return False
 
-    def _illustrate(self, queue: deque[tuple[Cluster, Finding]], job: int) -> None:
-        while item := _take(queue):
-            cluster, finding = item
-            try:
-                self.deadline.check()
-                with closing(self._probe(job, hangs=finding.result.status is Status.TIMEOUT)) as probe:
-                    self._write_script(probe, job, cluster.example.case, finding)
-                    if finding.result.worst is not None:
-                        _add_picture(probe, cluster, finding)
-            except (OutOfTime, BackendUnavailable):
-                finding.notes += ["there was no time left for a script"] * (finding.repro is None)
+    def _illustrate(self, probe: Probe, found: tuple[Cluster, Finding]) -> bool:
+        cluster, finding = found
+        probe.begin(self.settings.timeout)
+        probe.isolated = cluster.keeps_state or len(cluster.example.case.calls) > 1
+        if finding.repro is None:
+            self._write_script(probe, cluster.example.case, finding)
+        if finding.result.worst is not None:
+            _add_picture(probe, cluster, finding)
+        return False
 
-    def _write_script(self, probe: Probe, job: int, case: Case, finding: Finding) -> None:
-        for source in probe.errand("opconform.triage.repro:scripts", case, finding.result) or ():
-            if self._shows_fault(source, job, finding.result):
+    def _write_script(self, probe: Probe, case: Case, finding: Finding) -> None:
+        result = finding.result
+        timeout = self._hang_timeout if result.status is Status.TIMEOUT else self.settings.timeout
+        sources = probe.errand("opconform.triage.repro:scripts", case, result, timeout, about=(case, result)) or []
+        # A script that ends its process, or needs one without a past, cannot be tried in a live worker.
+        needs_process = probe.isolated or result.status in (Status.CRASH, Status.TIMEOUT)
+        trials = [_fails_in_a_new_process] if needs_process else [_fails_at_hand, _fails_in_a_new_process]
+        for shows_fault, source in itertools.product(trials, sources):
+            if shows_fault(probe, source, case, result):
                 finding.repro = f"{REPRO}/{case.last.op}_{short_hash(case.id)}.py"
                 with self._writing, self.folder.replacing(finding.repro) as file:
                     file.write(self.runner.localise(source))
                 return
         finding.notes.append("no stand-alone script showed the fault when it was tried")
 
-    def _shows_fault(self, source: str, job: int, result: Result) -> bool:
-        left = max(round(self.deadline.end - time.monotonic()), CRASH_SCRIPT_SECONDS)
-        seconds = left if result.status is Status.CRASH else 0
-        with closing(self.runner.open_worker(job, self.settings, bare=True)) as worker:
-            try:
-                outcome = worker.ask(Errand("opconform.triage.repro:try_script", (source, seconds)))
-            except Lost as lost:
-                return result.status is Status.TIMEOUT and "exited with status 1" in str(lost)
-        if result.status is Status.ERROR:
-            return isinstance(outcome, str) and outcome.removeprefix("raised ") in (result.reason or "")
-        return outcome == "failed"
+
+def _fails_at_hand(probe: Probe, source: str, case: Case, result: Result) -> bool:
+    return _is_its_failure(probe.errand(_TRY_SCRIPT, source, about=(case, result)), result)
+
+
+def _fails_in_a_new_process(probe: Probe, source: str, case: Case, result: Result) -> bool:
+    seconds = max(round(probe.seconds_left()), CRASH_SCRIPT_SECONDS) if result.status is Status.CRASH else 0
+    try:
+        outcome = probe.worker.run_without_backend(Errand(_TRY_SCRIPT, (source, seconds)))
+    except Lost as lost:
+        return result.status is Status.TIMEOUT and "exited with status 1" in str(lost)
+    return _is_its_failure(outcome, result)
+
+
+def _is_its_failure(outcome: object, result: Result) -> bool:
+    if result.status is Status.ERROR:
+        return isinstance(outcome, str) and outcome.removeprefix("raised ") in (result.reason or "")
+    return outcome == "failed"
 
 
 def _take(queue: deque[Item]) -> Item | None:
@@ -184,8 +217,8 @@ def _add_picture(probe: Probe, cluster: Cluster, finding: Finding) -> None:
     case, sizes = cluster.example.case, extents(cluster.example.case.last)
     growth = {name: max(ROOMY.get(name, 1), sizes[name]) for name in cluster.example.explanation.free}
     roomy = vary(case, growth)
-    if roomy is not None and Way(finding.result).is_kept(probe.run(roomy, fresh=True)):
+    if roomy is not None and Way(finding.result).is_kept(probe.run(roomy)):
         case = roomy
-    if inspection := probe.errand("opconform.triage.looks:inspect", case):
+    if inspection := probe.errand("opconform.triage.looks:inspect", case, about=(case, finding.result)):
         where, finding.looks, finding.picture = inspection
         finding.where = where and (where if case == cluster.example.case else f"{where}, in {case}")

@@ -8,11 +8,11 @@ from collections.abc import Hashable, Iterable
 from opconform.numerics.allowances import MEANINGS
 from opconform.results.findings import NOT_EXPLAINED, Finding
 from opconform.results.harm import worst_of
-from opconform.results.model import OUTPUT, Status, result_label
+from opconform.results.model import INDICES, OUTPUT, Status, result_label
 from opconform.specs import get_spec
 from opconform.triage.clusters import Cluster, Example, Failure, essential
-from opconform.triage.investigate import OUT_OF_TIME
 from opconform.triage.shrink import elements
+from opconform.triage.study import OUT_OF_TIME
 
 #: Wrong results that need the same unusual things in this many kins of operators have one cause.
 WIDESPREAD = 3
@@ -30,17 +30,24 @@ def with_gradients(clusters: list[Cluster]) -> list[Cluster]:
 
 
 def across_operators(clusters: Iterable[Cluster]) -> list[Cluster]:
-    """Joins those that raise one exception, or fail alike in many kins, on the same trigger. Never crashes."""
+    """Joins those that raise one exception, or fail alike in many kins, on the same trigger. Never crashes.
+
+    A backend's own form of indices is one matter, wherever it shows.
+    """
     groups: dict[Hashable, list[Cluster]] = defaultdict(list)
     for cluster in filter(lambda each: each.members, clusters):
         example = cluster.example
         kind, marks = example.kind, frozenset(example.explanation.marks)
+        if example.result.has_odd_indices:
+            groups[INDICES].append(cluster)
+            continue
         is_telling = kind.status is Status.ERROR or (kind.symptom is not None and bool(essential(set(marks))))
         may_join = is_telling and example.settled and not cluster.keeps_state
         groups[(kind, marks) if may_join else cluster].append(cluster)
     joined = []
     for first, *others in groups.values():
-        if others and (first.example.kind.status is Status.ERROR or len(_kins([first, *others])) >= WIDESPREAD):
+        is_one = first.example.kind.status is Status.ERROR or first.example.result.has_odd_indices
+        if others and (is_one or len(_kins([first, *others])) >= WIDESPREAD):
             while others:
                 first.absorb(others.pop())
         joined += [first, *others]
@@ -83,7 +90,7 @@ def finding_of(cluster: Cluster, *, explained: bool = True) -> Finding:
     example, members = cluster.example, cluster.members
     explanation, result = example.explanation, example.result
     ops = sorted({member.call.op for member in members})
-    what = result.headline
+    what = result.synopsis
     notes = [*example.notes, *[f"the cases are of {', '.join(ops)}"] * (len(ops) > 1)]
     if (kind := cluster.precision) and result.status is Status.WRONG:
         what = f"wrong values, put down to {MEANINGS[kind]}"

@@ -4,26 +4,25 @@ from __future__ import annotations
 
 import random
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import replace
 
 from opconform.cases.model import Call, Case
 from opconform.results.harm import error_size
 from opconform.results.model import Status
 from opconform.triage.clusters import Cluster, Example, Failure, Rule
-from opconform.triage.explain import Explainer, Explanation
-from opconform.triage.isolate import alone, with_history
+from opconform.triage.explain import Explanation
+from opconform.triage.isolate import alone, at_hand, with_history
 from opconform.triage.membership import belongs, plain_twin
-from opconform.triage.probe import OutOfTime, Probe
-from opconform.triage.shrink import Shrinker, elements
+from opconform.triage.probe import Probe
+from opconform.triage.shrink import elements
+from opconform.triage.study import is_confirmed, study, study_at_hand
 from opconform.triage.ways import Way
 
 #: One turn shrinks one case, and tests this many.
 TESTS_A_TURN = 150
 #: Of an operator's imprecise cases, this many are tried in a wider dtype even where no plain fault is known.
 TWINS = 8
-OUT_OF_TIME = "the time for shrinking ran out; give more with --shrink-time"
 UNREPEATABLE = "it did not fail again in a new process, alone or after the same earlier cases: it depends on luck"
 
 
@@ -58,6 +57,8 @@ class Investigation:
     def step(self, probe: Probe) -> None:
         """One turn. Raises `OutOfTime`, and then loses no failure."""
         self._pending.sort(key=_priority, reverse=True)
+        if self._stateful():  # a worker's past would mislead the experiments
+            probe.worker.vacate()
         while self._pending and not self._explain_last(probe):
             pass
         probe.isolated = False
@@ -116,6 +117,12 @@ class Investigation:
         failure = self._pending[-1]
         now, way = failure.current, Way(failure.current.result)
         stateful = self._stateful()
+        # Shrinking can put in the trigger of a fault that the case was just shown not to have.
+        lacked = (rule.example.explanation for rule in failure.ruled_out if failure.presumed is None)
+        avoided = [each for each in lacked if not each.fits(now.features)]
+        if stateful is None and (quick := self._example_at_hand(probe, now, avoided)):
+            self._add(quick, self._pending.pop())
+            return True
         case = None if stateful and _passes_alone(probe, now) else alone(probe, now.case, now.result)
         if stateful is not None and (case is None or case.last.repeat > 1):
             stateful.add_unconditionally(self._pending.pop())
@@ -125,12 +132,20 @@ class Investigation:
             example = Example(failure.case, failure.result, notes=[UNREPEATABLE])
             example.explanation.marks.add("luck")
         else:
-            # Shrinking can put in the trigger of a fault that the case was just shown not to have.
-            lacked = (rule.example.explanation for rule in failure.ruled_out if failure.presumed is None)
-            avoided = [each for each in lacked if not each.fits(now.features)]
             example = study(probe, case, self._examples, avoided=avoided)
         self._add(example, self._pending.pop())
         return True
+
+    def _example_at_hand(self, probe: Probe, failure: Failure, avoided: list[Explanation]) -> Example | None:
+        """Found in the live worker. Only one that will stand for a finding is confirmed in a new process."""
+        if failure.result.attempt is not None or not (case := at_hand(probe, failure.case, failure.result)):
+            return None
+        example = study_at_hand(probe, case, self._examples, avoided=avoided)
+        is_minor = any(cluster.accepts(example) and not cluster.prefers(example) for cluster in self.clusters)
+        if not (is_minor or example.case in self._examples or is_confirmed(probe, example)):
+            return None
+        self._examples[example.case] = example
+        return example
 
     def _add(self, example: Example, source: Failure) -> None:
         related = [cluster for cluster in self.clusters if cluster.accepts(example)]
@@ -159,32 +174,3 @@ def _priority(failure: Failure) -> tuple[object, ...]:
     now = failure.current
     size = sum(error_size(now.result) < limit for limit in (0.05, 1e-3))
     return now.call.repeat > 1, len(now.case.calls), size, elements(now.call) < 24, elements(now.call), now.result.case
-
-
-def study(
-    probe: Probe, start: Case, known: dict[Case, Example], *, explain: bool = True, avoided: Sequence[Explanation] = ()
-) -> Example:
-    """Shrinks and explains a case that fails in a new process. `known` keeps the examples, by their cases."""
-    first = probe.run(start, fresh=True)
-    way, probe.isolated = Way(first), len(start.calls) > 1
-    while True:
-        shrinker, notes = Shrinker(probe, start, way, [each.fits for each in avoided]), []
-        try:
-            shrinker.run()
-        except OutOfTime:
-            notes.append(OUT_OF_TIME)
-        if shrinker.case in known:
-            return known[shrinker.case]
-        case, result = shrinker.case, probe.run(shrinker.case, fresh=True)
-        if way.persists(result) or probe.isolated or notes:
-            break
-        probe.isolated = True  # the worker's earlier experiments misled it
-    if not way.persists(result):
-        case, result = start, first
-    explainer, settled = Explainer(probe, case, result), False
-    with suppress(OutOfTime):
-        if explain:
-            explainer.run()
-        settled = not notes
-    known[case] = Example(case, result, explainer.found, [] if settled else [OUT_OF_TIME], settled)
-    return known[case]

@@ -16,14 +16,20 @@ from opconform.triage.ways import Way
 RACE_WORK, FEWEST_RUNS, MOST_RUNS = 20_000_000, 8, 200
 
 
+def at_hand(probe: Probe, case: Case, result: Result) -> Case | None:
+    """A single call that fails in this way in the worker as it is. That costs no start, but may owe to its past."""
+    singles = (Case((replace_call(call, repeat=1),)) for call in result.suspects(case))
+    return next((each for each in singles if Way(result).persists(probe.run(each))), None)
+
+
 def alone(probe: Probe, case: Case, result: Result) -> Case | None:
-    """A single call that fails in this way by itself, if need be over many runs."""
+    """A single call that fails in this way in a new process, if need be over many runs."""
     calls = result.suspects(case)
     once = [replace_call(call, repeat=1) for call in calls]
     runs = (min(max(RACE_WORK // call_cost(call).work, FEWEST_RUNS), MOST_RUNS) for call in calls)
     often = [replace_call(call, repeat=max(count, call.repeat)) for call, count in zip(calls, runs) if not call.rejects]
     for call in (*once, *often):
-        probe.deadline.check()
+        probe.check_time()
         if Way(result).persists(probe.run(Case((call,)), fresh=True)):
             return Case((call,))
     return None
@@ -33,7 +39,7 @@ def with_history(probe: Probe, case: Case, way: Way, history: Callable[[], list[
     """The fewest calls that fail in order, from the case's own and those that its worker had run."""
 
     def failing(calls: Sequence[Call]) -> list[Call] | None:
-        probe.deadline.check()
+        probe.check_time()
         sequence = Case(tuple(calls))
         result = probe.run(sequence, fresh=True)
         return list(result.calls_run(sequence)) if way.persists(result) else None

@@ -9,13 +9,17 @@ import signal
 import sys
 import tempfile
 import textwrap
+from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 from opconform.backends.base import Backend, Script
+from opconform.backends.functions import import_file
 from opconform.backends.torch_device import load_extensions
 from opconform.cases.model import GRADIENT, Call, Case
 from opconform.engine.check import check_case
-from opconform.engine.dirt import DIRT, M_PERTURB
+from opconform.engine.dirt import DIRT, M_PERTURB, clean
 from opconform.engine.referee import Referee, host_tensors
 from opconform.engine.referees import referee_for
 from opconform.engine.settings import Settings
@@ -44,9 +48,9 @@ class _Access(NamedTuple):
     invocations: list[str]
 
 
-def scripts(backend: Backend, settings: Settings, case: Case, result: Result) -> list[str]:
+def scripts(backend: Backend, settings: Settings, case: Case, result: Result, timeout: float) -> list[str]:
     """The shortest first. The next has poison after every tensor, and dirties fresh memory."""
-    failed_again = False
+    settings, failed_again = replace(settings, timeout=timeout), False
     if result.worst is not None:
         again = check_case(case, backend, settings, referee_for)
         if failed_again := again.worst is not None and again.call == result.call:
@@ -75,20 +79,25 @@ def write_scripts(
     return [_Script(access, settings, case, result, mismatch, harsh).source() for harsh in variants]
 
 
-def try_script(_: None, settings: Settings, source: str, seconds: int = 0) -> str:
-    """Run a script as Python would, in a process that has only imported torch, and that dies after any `seconds`."""
+def try_script(backend: Backend | None, settings: Settings, source: str, seconds: int = 0) -> str:
+    """Run a script as Python would, and die after any `seconds`. A kernels file that is loaded is not run again."""
     load_extensions()
     signal.alarm(seconds)
+    run_path = runpy.run_path
+    loader = run_path if backend is None else lambda path: vars(import_file(Path(path)))
     try:
         with tempfile.NamedTemporaryFile("w", suffix=".py", encoding="utf-8") as file:
             file.write(source)
             file.flush()
             sys.argv = [file.name]
-            runpy.run_path(file.name, run_name="__main__")
+            with mock.patch.object(runpy, "run_path", loader):
+                run_path(file.name, run_name="__main__")
     except SystemExit as stop:
         return "failed" if stop.code == 1 or isinstance(stop.code, str) else "passed"
     except Exception as error:
         return f"raised {type(error).__name__}"
+    finally:
+        clean()
     return "passed"
 
 

@@ -12,6 +12,7 @@ from opconform.cases.canonical import is_int, is_number
 from opconform.cases.model import Call, Case, Fill
 from opconform.cases.vocabulary import DTYPES, LAYOUTS, NPU_FORMATS
 from opconform.errors import CaseError
+from opconform.results.model import Result
 from opconform.specs import get_spec
 from opconform.specs.base import REQUIRED
 from opconform.specs.cost import case_cost
@@ -66,6 +67,8 @@ class Shrinker:
         self.probe, self.case, self.way, self._avoided = probe, case, way, avoided
         self._work = 2 * case_cost(case).work
         self._only: int | None = None
+        #: How `case` fails, once it is not the first.
+        self.result: Result | None = None
 
     @property
     def call(self) -> Call:
@@ -77,9 +80,9 @@ class Shrinker:
             return False
         if any(accepts(features(candidate.last)) for accepts in self._avoided):
             return False
-        if not self.way.is_kept(self.probe.run(candidate)):
+        if not self.way.is_kept(result := self.probe.run(candidate)):
             return False
-        self.case = candidate
+        self.case, self.result = candidate, result
         return True
 
     def _take_one(self, name: str, value: Any) -> bool:

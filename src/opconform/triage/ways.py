@@ -35,6 +35,7 @@ class Way:
     def __init__(self, result: Result) -> None:
         self.kind = Kind.of(result)
         self._lower_precision = result.possible_cause or result.precision
+        self._is_of_odd_indices = result.has_odd_indices
         self._of_values = result.symptom in OF_VALUES
         self._error = min(result.relative_error, 1) if self._of_values else 0.0
 
@@ -60,6 +61,8 @@ class Way:
         """Whether the result would show this failure if it were there. A crash, for one, hides a wrong value."""
         if result.status is Status.PASS:
             return True
+        if self._is_of_odd_indices or result.has_odd_indices:  # any other failure is reported before that one
+            return not self._is_of_odd_indices
         if result.symptom not in OF_VALUES:
             return self.kind.symptom is None and result.symptom is not None
         if not self._of_values or self.kind.tensor not in (result.tensor, *(result.also or ())):
