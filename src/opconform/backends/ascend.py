@@ -22,11 +22,11 @@ WITH_FLOAT64 = frozenset(
 #: How torch_npu and CANN decline a call that is valid.
 _LIMITS = re.compile(
     r"not implemented for DT_\w+"
-    r"|operator \w+ do not (support internal format|have aclnn implementation)"
     r"|Current device only support aclnn operators?|Acl op is disabled"
     r"|private format does not support 3D input"
     r"|H and W must be divisible|only support D=1 && H=1 && W=1|only support \[1, 255\]|not support torch\.fp64"
 )
+_NO_INTERNAL_FORMAT = "do not support internal format"
 #: torch_npu's code for "feature not supported". It also gives that to some calls that are not valid.
 _NOT_SUPPORTED = re.compile(r"\bERR\d\d007\b")
 #: CANN's code for a parameter that it does not take. Its words for dilation are not in any source that we have.
@@ -43,6 +43,8 @@ def is_modern(chip: str) -> bool:
 
 def declared_limit(call: Call, error: str) -> str | None:
     """The limit that an error's text states, if it is one."""
+    if _NO_INTERNAL_FORMAT in error:
+        return "the operator takes no internal format"
     if stated := _LIMITS.search(error):
         return stated[0]
     if call.rejects:
@@ -82,7 +84,7 @@ def silent_fallback(call: Call, chip: str) -> str | None:
 
 def _missing_kernel(name: str, call: Call) -> str | None:
     library = _kernel_library()
-    needed = [name, f"{name}Backward"] if call.grad and "Upsample" in name and "Bicubic" not in name else [name]
+    needed = [name, name + ("Grad" if "Bicubic" in name else "Backward")] if call.grad else [name]
     missing = [each for each in needed if library is not None and not hasattr(library, each)]
     return f"this CANN lacks {missing[0]}, so torch_npu computes it on the CPU" if missing else None
 

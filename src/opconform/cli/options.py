@@ -20,7 +20,7 @@ Backend = Annotated[
     typer.Option(
         "--backend",
         metavar="B",
-        help="auto (default), npu, cuda:1, npu:all, cpu, sim, FILE.py, onnxruntime, openvino or inductor.",
+        help="auto (default), npu, cuda:1, npu:all, cpu, sim, FILE.py, onnxruntime, openvino, mlx or inductor.",
     ),
 ]
 Out = Annotated[Path | None, typer.Option("--out", metavar="DIR", help="Results folder. Default: opconform-results.")]

@@ -64,6 +64,8 @@ class CaseCheck:
         #: After `run`: whether the process should not go on, whether it should be tested first, and whether the
         #: device ran out of memory.
         self.spent = self.troubled = self.out_of_memory = False
+        #: For a failure that came after the backend declined an earlier call: the result, if that spoilt the process.
+        self.if_spoilt: Result | None = None
         self._position = self._attempt = 0
         self._seconds: dict[int, float] = {}
         self._formats: dict[str, str] = {}
@@ -77,6 +79,7 @@ class CaseCheck:
         for position, call in enumerate(self.case.calls):
             self._position, self._attempt, self._inputs = position, 0, {}
             referee = self._referees(call.op)
+            was_declined = self.troubled and outcome.status is Status.UNSUPPORTED
             try:
                 verdict = self._check_call(call, referee)
             except Stop as stop:
@@ -86,6 +89,8 @@ class CaseCheck:
             except RefereeLost as lost:
                 verdict, self.spent = Verdict(Status.INVALID, f"the CPU reference cannot run this case: {lost}"), True
             closeness = max(closeness, verdict.closeness or 0)
+            if verdict.status.fails and was_declined:
+                self.if_spoilt = self._result(outcome, at, closeness)
             if verdict.status is not Status.PASS:
                 outcome, at = verdict, position
                 if verdict.status not in (Status.UNDECIDED, Status.UNSUPPORTED):  # after those, a later call may fail

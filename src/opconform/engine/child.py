@@ -32,7 +32,7 @@ START_SECONDS = 60
 #: Beyond the kernel's timeout: for making inputs and the reference, for a case that is not large.
 HARNESS_SECONDS = 300
 LOG_LIMIT = 2**20
-LAST_WORDS = 600
+LAST_WORDS, LOG_TAIL = 600, 2**15
 TICK = 0.05
 _SENT_BY_OTHERS = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
 #: The exit status that multiprocessing gives every worker once the fork server has died.
@@ -174,7 +174,7 @@ class Child:
         if is_orphan := code == _NO_STATUS and self._vitals.is_orphan():
             how = _SERVER_DIED
         size = os.fstat(self._log).st_size
-        output = os.pread(self._log, 8 * LAST_WORDS, max(size - 8 * LAST_WORDS, 0)).decode(errors="replace")
+        output = os.pread(self._log, LOG_TAIL, max(size - LOG_TAIL, 0)).decode(errors="replace")
         if words := _last_words(output):
             how += f"; its last output:\n{words}"
         if self.ready is None:
@@ -208,6 +208,7 @@ class Child:
 def _last_words(output: str) -> str:
     """What was printed last, and of a fatal error's stack only the innermost frame."""
     printed, fatal, stack = output.partition("Fatal Python error")
+    printed = "\n".join(line for line in printed.splitlines() if not line.startswith("frame #"))  # torch's C++ stack
     frames = [line.strip() for line in stack.splitlines() if line.startswith("  File")]
     return "\n".join(filter(None, [printed.strip()[-LAST_WORDS:], *frames[: bool(fatal)]]))
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 from opconform.backends import clock
 from opconform.backends.base import Backend
@@ -18,35 +19,53 @@ from opconform.engine.referees import referee_for
 from opconform.engine.settings import Settings
 from opconform.engine.threads import use_threads
 from opconform.results.error_text import cause
-from opconform.results.model import Result, Status
+from opconform.results.model import OF_VALUES, Result, Status
 from opconform.specs.cost import call_cost
 from opconform.specs.features import plain_call
 
 #: Once the plain calls of so many operators have failed in new workers, the backend is taken to pass nothing.
 HOPELESS = 2
-#: A canary is looked for among an operator's passes until it is this little work.
-CHEAP_WORK = 32_000
-#: Fewer results than this could be right by luck.
-TELLING_ELEMENTS = 2
+#: A result of so many elements is unlikely to be right by luck, as when an allocator hands back a copy of it.
+TELLING_ELEMENTS = 512
+#: A telling canary that is this little work is not replaced by a cheaper one. A heavy case is no canary.
+CHEAP_WORK, HEAVY_WORK = 40_000, 1_000_000
+#: Garbage is further off than this share of the largest value.
+SLOPPY_ERROR = 0.02
+
+
+class _Canary(NamedTuple):
+    """A case that passed. The least of them is the best."""
+
+    missing_elements: int
+    work: int
+    case: Case
 
 
 class Soundness:
     def __init__(self, backend: Backend, settings: Settings) -> None:
         self._backend, self._settings = backend, replace(settings, repeat=1)
-        #: For each operator, the cheapest case that passed here, and its work.
-        self._canaries: dict[str, tuple[int, Case]] = {}
+        self._canaries: dict[str, _Canary] = {}
         self._without_plain_call: set[str] = set()
         self._doubt: tuple[Case, Result] | None = None
+        self._seed = settings.seed
 
     def note(self, case: Case, result: Result, *, troubled: bool) -> None:
         """`troubled` says that the backend raised or gave a wrong result."""
         self._doubt = (case, result) if troubled else None
-        call, work = case.last, self._canaries.get(case.last.op, (math.inf,))[0]
-        if result.status is Status.PASS and work > CHEAP_WORK and len(case.calls) == call.repeat == 1:
-            cost = call_cost(call)
-            is_telling = not call.rejects and math.prod(call.output_shape or (0,)) >= TELLING_ELEMENTS
-            if is_telling and not cost.large and cost.work < work:
-                self._canaries[call.op] = cost.work, case
+        call, best = case.last, self._canaries.get(case.last.op)
+        if result.status is not Status.PASS or (best is not None and best[:2] < (0, CHEAP_WORK)):
+            return
+        cost, elements = call_cost(call), math.prod(call.output_shape or (0,))
+        is_random = all(tensor.fill is None for tensor in call.all_tensors.values())  # garbage can pass for NaN
+        if (
+            elements
+            and is_random
+            and len(case.calls) == call.repeat == 1
+            and not call.rejects
+            and cost.work < HEAVY_WORK
+        ):
+            canary = _Canary(max(TELLING_ELEMENTS - elements, 0), cost.work, case)
+            self._canaries[call.op] = canary if best is None or canary[:2] < best[:2] else best
 
     def holds(self, trials: Mapping[str, Case | None]) -> bool:
         """`trials` has, by operator, a plain call that passed in a new worker, or None where it did not."""
@@ -62,14 +81,21 @@ class Soundness:
             self._without_plain_call.add(op)
             plain = Case((plain_call(case.last),))
             self.note(plain, self._check(plain), troubled=False)
-        if canary := (self._canaries[op][1] if op in self._canaries else trials.get(op)):
-            return self._check(canary).status is Status.PASS
+        if canary := (self._canaries[op].case if op in self._canaries else trials.get(op)):
+            return self._still_passes(canary)
         if result.symptom is None and not self._raises_again(case, result):
             return False
         if self._canaries:
-            return self._check(min(self._canaries.values(), key=lambda each: each[0])[1]).status is Status.PASS
+            return self._still_passes(min(self._canaries.values(), key=lambda each: each[:2]).case)
         # Nothing has passed here. Only a new worker can show whether anything would.
         return op in trials or list(trials.values()).count(None) >= HOPELESS or case.last.rejects
+
+    def _still_passes(self, canary: Case) -> bool:
+        """On new data, since stale memory may hold the last answer. A sloppy kernel may not quite pass on those."""
+        self._seed += 1
+        result = check_case(canary, self._backend, replace(self._settings, seed=self._seed), referee_for)
+        is_close = result.symptom in OF_VALUES and result.relative_error < SLOPPY_ERROR
+        return is_close or result.status in (Status.PASS, Status.UNDECIDED)
 
     def _raises_again(self, case: Case, result: Result) -> bool:
         if any(call_cost(call).large for call in case.calls):

@@ -101,7 +101,7 @@ class _Worker:
             if position or not batch.is_retry:
                 self._leave_unless_sound(batch.trials)
             clock.cells[clock.TOUCHED] = 0
-            reply = self._check(pickle.loads(payload), large)
+            reply = self._check(pickle.loads(payload), large, batch.trials)
             self.connection.send_bytes(pickle.dumps(reply, pickle.HIGHEST_PROTOCOL))
             if reply.spent or reply.out_of_memory:
                 return
@@ -148,7 +148,7 @@ class _Worker:
         except Exception as error:
             return Refusal(str(error) if isinstance(error, UsageError) else describe_error(error))
 
-    def _check(self, case: Case, large: bool) -> Reply:
+    def _check(self, case: Case, large: bool, trials: Mapping[str, Case | None]) -> Reply:
         from opconform.engine.check import CaseCheck
         from opconform.engine.referees import referee_for
         from opconform.engine.threads import use_threads
@@ -164,5 +164,7 @@ class _Worker:
             reason = f"the result could not be judged: {describe_error(error)}"
             return Reply(Result.of(case, Status.ERROR, reason), spent=True)
         self.soundness.note(case, result, troubled=check.troubled)
+        if check.if_spoilt is not None and not self.soundness.holds(trials):
+            return Reply(check.if_spoilt, spent=True)
         # A case is skipped for lack of the host's memory, which this process may be holding.
         return Reply(result, check.spent or result.status is Status.SKIPPED, check.out_of_memory)

@@ -85,6 +85,7 @@ def run_facts(info: RunInfo) -> dict[str, str]:
 
 def explanation(finding: Finding) -> list[tuple[str, str]]:
     worst = finding.worst_result if finding.worst_case != finding.case and finding.largest_error else None
+    worst = None if worst and worst.reason == finding.result.reason and worst.worst is None else worst
     rows = [
         ("Worst", worst and f"{worst.case}\n{clipped(describe_failure(worst), 2 * LINE_LENGTH)}"),
         *(("Needs", each) for each in finding.needs),

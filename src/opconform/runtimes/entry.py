@@ -18,9 +18,9 @@ def silence_telemetry() -> None:
     sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
 
 
-def _import_extra(runtime: str) -> None:
+def _import_extra(runtime: str, *also: str) -> None:
     silence_telemetry()
-    for module in ("onnx", runtime):
+    for module in (*also, runtime):
         try:
             import_module(module)
         except ImportError as error:
@@ -29,17 +29,24 @@ def _import_extra(runtime: str) -> None:
 
 
 def open_onnxruntime(argument: str | None, allow: Allowances) -> Backend:
-    _import_extra("onnxruntime")
+    _import_extra("onnxruntime", "onnx")
     from opconform.runtimes.onnxruntime import OnnxRuntime
 
     return OnnxRuntime(argument or "CPU", allow)
 
 
 def open_openvino(argument: str | None) -> Backend:
-    _import_extra("openvino")
+    _import_extra("openvino", "onnx")
     from opconform.runtimes.openvino import OpenVino
 
     return OpenVino(argument or "CPU")
+
+
+def open_mlx(argument: str | None) -> Backend:
+    _import_extra("mlx")
+    from opconform.runtimes.mlx import Mlx
+
+    return Mlx(argument or "cpu")
 
 
 def open_inductor(argument: str | None, allow: Allowances) -> Backend:
