@@ -64,7 +64,6 @@ def test_formats_are_set_and_read_back(chip, granted):
     assert backend.cast(backend.place(torch.ones(2, 2, 2, 2)), "nc1hwc0")[1] == granted
     description = backend.describe()
     assert description.simulated and "simulated" in description.device and chip in description.device
-    assert description.switches["allow_internal_format"] == (granted == "nc1hwc0")
 
 
 @in_child
@@ -131,7 +130,7 @@ def test_npu_convolution_and_its_script_reach_the_vendor_operator():
     expected = F.conv2d(torch.ones(1, 2, 4, 4), torch.ones(3, 2, 3, 3), stride=2, padding=1)
     assert torch.equal(run(backend, line), expected)
 
-    script = backend.script(parse_case(line).last)
+    script = backend.script(parse_case(line.replace("4,4]", "4,4].nc1hwc0")).last)
     names = {"torch": torch, "x": torch.ones(1, 2, 4, 4).npu(), "w": torch.ones(3, 2, 3, 3).npu()}
     exec(script.setup, names)
     blocked = names["x"] = eval(script.format_cast.format(tensor="x", code=3), names)

@@ -99,7 +99,7 @@ class NpuBackend(Backend):
         hf32_operators = {op for kind, op in self._allow.entries if kind == TF32}
         keeps_float32 = ascend.is_modern(self.chip) or "310B" in self.chip
         switches = {
-            "allow_internal_format": self._internal_by_default or "only where a case asks for one",
+            "allow_internal_format": self._internal_by_default,
             "allow_hf32": None in hf32_operators or sorted(filter(None, hf32_operators)) or False,
             "jit_compile": self._jit_compile,
             "precision_mode": self._option("ACL_PRECISION_MODE")

@@ -69,7 +69,8 @@ def write_junit(file: IO[str], info: RunInfo, summary: Summary, results: Iterabl
             file.write(f"{head}/>\n")
             continue
         known = "" if result.known is None else f"expected failure ({result.known}); "
-        words = f"{known}{'inherited from the baseline; ' * result.inherited}{result.status}: {result.synopsis}"
+        reason = result.reason if room > 0 else result.synopsis
+        words = f"{known}{'inherited from the baseline; ' * result.inherited}{result.status}: {reason}"
         message, body = attribute(clipped(words, MESSAGE_LENGTH if room > 0 else BRIEF_LENGTH)), ""
         if result.status.fails and room > 0:
             body = escape(f"{describe_failure(result)}\n{rerun_command(result.case, info)}")

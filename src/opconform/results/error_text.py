@@ -22,7 +22,7 @@ _VARYING = re.compile(r"/.*|true|false|none|\w*\d\w*")
 #: What torch_npu and CUDA say around every error, whatever its cause.
 _BOILERPLATE = re.compile(
     r"The Inner error is reported as above\.( The process exits for this inner error, and)?"
-    r"|\w*(\(\))?:\S+:\d+ (NPU|OPS) function error:"
+    r"|\b\w+(\(\))?:\S+:\d+ (NPU|OPS) function error:"
     r"|\[?PID: ?\d+\]?( \d{4}-[\d:.-]+)?"
     r"|^(Since the operator is called asynchronously|Note: ASCEND_LAUNCH_BLOCKING|\[ERROR\] .*\(PID:"
     r"|CUDA kernel errors might be|For debugging consider|Compile with `TORCH_USE|Search for `cuda).*",
