@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -63,6 +65,15 @@ class Mlx(Backend):
             raise Unsupported("MLX has rules of its own for which calls are valid")
         if self._device == "gpu" and call.input.dtype == "f64":
             raise Unsupported("MLX has no float64 on a GPU")
+
+    @contextmanager
+    def running(self, call: Call) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            if "unsupported data type" in str(error):
+                raise Unsupported(f"MLX has no {call.input.dtype} kernel for this call") from error
+            raise
 
     def kernel(self, call: Call) -> Kernel:
         function, *first = _OPERATORS[call.op]
