@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 
 import opconform
-from opconform.faults.library import correct_kernel
+from opconform.faults.backend import VariantBackend
+from opconform.faults.library import correct_kernel, get_variant
 from opconform.language import parse_case
 
 CASES = [
@@ -316,3 +317,8 @@ def test_wrong_indices_of_a_half_pool_are_wrong():
         return values, indices.flip(-1)
 
     assert status("max_pool1d(f16[1,2,8], 2, return_indices=True)", kernel) == "wrong"
+
+
+def test_a_sequential_variance_may_drift_after_one_huge_term():
+    backend = VariantBackend(get_variant("group_norm_sequential"))
+    assert opconform.check("grad(group_norm(f32[1,2,1,n].spikes(1000000000), 2)) for n in range(275, 290)", backend)

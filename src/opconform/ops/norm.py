@@ -109,6 +109,8 @@ class _Groups:
         drift = torch.where(std < 2 * u * n * mean, u * n / 2, 0.0)
         d_mean = u * (4 + math.sqrt(n)) * self.mean_size + (drift + p.lenient_unit) * mean
         d_variance = self._sum_unit(p) * self.variance + d_mean.square() + 4 * u * mean * std + n * p.tiny
+        if not self.run.spread:  # after one huge term, the n equal ones all round one way, each by up to its last place
+            d_variance += u * (self.x - self.mean).square_().amax((2, 3), keepdim=True)
         rho = d_variance * self.r.square() / 2 + 4 * u
         if p.lenient_unit:
             rho += self._half_statistics(p)
