@@ -17,6 +17,7 @@ ROOT = Path(__file__).parents[2]
         ("onnxruntime", "ONNX Runtime", "findings.py"),
         ("openvino", "OpenVINO", "findings.py"),
         ("inductor", "Inductor", "confirm_inductor.py"),
+        ("mlx", "MLX", "confirm_mlx.py"),
     ],
 )
 def test_every_expectation_is_a_documented_finding_with_a_script(backend, heading, script):

@@ -21,13 +21,13 @@ def row(*values, dtype=mx.float32):
     return mx.array(values, dtype).reshape(1, -1, 1)
 
 
-def gradient(function, x, incoming=None):
-    return mx.vjp(function, [x], [mx.ones_like(function(x)) if incoming is None else incoming])[1][0]
+def gradient(function, x):
+    return mx.vjp(function, [x], [mx.ones_like(function(x))])[1][0]
 
 
 def long_gradient():
-    x = mx.ones((2, 56246, 1))
-    return gradient(lambda weight: mx.conv1d(x, weight, padding=1), mx.ones((1, 56248, 1))).max()
+    weight = mx.ones((1, 56248, 1))
+    return gradient(lambda x: mx.conv1d(x, weight, padding=1), mx.ones((2, 56246, 1))).max()
 
 
 def normalised(x, eps=1e-5):
@@ -38,18 +38,26 @@ def empty_gradient():
     return gradient(nn.Upsample((1, 0.5)), mx.zeros((0, 1, 2, 1))).size
 
 
-def half_group_norm():
+def wave(step, shape):
+    return mx.sin(mx.arange(int(np.prod(shape))) * step).astype(mx.bfloat16).reshape(shape)
+
+
+def rounded_otherwise(layer, x):
     """How many results differ from the same computation in float32, rounded once."""
-    layer = nn.GroupNorm(1, 64, pytorch_compatible=True)
-    x, layer.weight, layer.bias = (mx.sin(mx.arange(64) * step).astype(mx.bfloat16) for step in (1, 2, 3))
-    got = layer(x[None, None])
+    got = layer(x)
     layer.set_dtype(mx.float32)
-    return (got != layer(x[None, None].astype(mx.float32)).astype(mx.bfloat16)).sum()
+    return (got != layer(x.astype(mx.float32)).astype(x.dtype)).sum()
+
+
+def half_group_norm():
+    layer = nn.GroupNorm(1, 64, pytorch_compatible=True)
+    layer.weight, layer.bias = wave(2, (64,)), wave(3, (64,))
+    return rounded_otherwise(layer, wave(1, (1, 1, 64)))
 
 
 #: MLX's answer, the right one, and how far apart rounding alone could put them.
 FINDINGS = {
-    "long-conv-gradient-crash": (long_gradient, 2, 0),
+    "long-conv-gradient-crash": (long_gradient, 1, 0),
     "cubic-skips-a-pixel": (lambda: nn.Upsample(21, "cubic", align_corners=True)(row(0, 1))[0, -1], 1, 1e-5),
     "integer-pool-padding": (lambda: nn.MaxPool1d(2, 1, 1)(row(-5, dtype=mx.int16)), -5, 0),
     "max-pool-nan-gradient": (lambda: gradient(nn.MaxPool1d(2), row(NAN, 1))[0, 1], 0, 0),
@@ -59,7 +67,7 @@ FINDINGS = {
     "float64-group-norm": (lambda: normalised(row(0, 2, dtype=mx.float64))[0, 1], (1 + 1e-5) ** -0.5, 1e-15),
     "float64-resize": (lambda: nn.Upsample(2, "linear", True)(row(0, 1, dtype=mx.float64))[0, 1], 1 / 3, 1e-15),
     "half-mean-overflow": (lambda: nn.AvgPool1d(2)(row(40000, 40000, dtype=mx.float16)), 40000, 0),
-    "half-mean": (lambda: nn.AvgPool1d(3)(row(256, 1, 1, dtype=mx.bfloat16)), 86, 0),
+    "half-mean": (lambda: rounded_otherwise(nn.AvgPool1d(3), wave(1, (1, 300, 1))), 0, 0),
     "half-gradient-sums": (
         lambda: gradient(nn.MaxPool1d(300, 1), row(*[0] * 299, 1, *[0] * 299, dtype=mx.bfloat16)).max(),
         300,
