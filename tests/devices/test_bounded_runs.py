@@ -2,7 +2,7 @@ import xml.etree.ElementTree as ET
 
 import pytest
 from cli_tools import opconform, results, statuses, stored
-from device_tools import pads, run_on
+from device_tools import pads, run_on, starts
 
 WRONG_IF_EVEN = "def pad(x, p):\n    return F.pad(x, p) + (len(x) % 2 == 0)"
 POOLS = "max_pool1d(f32[1,n], 1) for n in range(1, 30)"
@@ -84,3 +84,11 @@ def test_an_operator_that_always_hangs_is_given_up_and_the_others_are_checked(tm
 def test_a_long_run_of_crashes_is_not_nearly_every_case(tmp_path, crashing):
     run_on(tmp_path, f"def pad(x, p):\n    if {crashing}: os.abort()\n    return F.pad(x, p)", pads(101), "--no-shrink")
     assert stored(tmp_path, "run.json")["counts"] == {"pass": 75, "crash": 25}
+
+
+def test_an_operator_that_was_given_up_is_shrunk_in_few_starts(tmp_path):
+    lines = "avg_pool2d(f16[2,c,9,8].channels_last, k, 2) for c in range(1, 21) for k in (2, 3)"
+    run_on(tmp_path, "def avg_pool2d(*args, **kwargs): os.abort()", lines, "-j1")
+    [finding] = stored(tmp_path, "findings.json")
+    assert (finding["case"], finding["cases"], bool(finding["repro"])) == ("avg_pool2d(f32[1,1,1,1], 1)", 20, True)
+    assert starts(tmp_path) <= 20 + 12

@@ -2,7 +2,6 @@
 
 import io
 
-import pytest
 from cli_tools import results, stored
 from device_tools import run_on
 

@@ -116,3 +116,9 @@ def test_waiting_for_a_compiler_is_no_hang(tmp_path, program, status):
     """
     run_on(tmp_path, source, pads(2), "--timeout", 1.5, "--no-shrink")
     assert results(tmp_path)[0]["status"] == status
+
+
+def test_a_short_run_on_a_slow_device_is_shared(tmp_path):
+    run_on(tmp_path, "def pad(x, p):\n    time.sleep(0.1)\n    return F.pad(x, p)", pads(31), "-j3")
+    assert len(results(tmp_path)) == len(statuses(tmp_path)) == 30
+    assert len({each["worker"] for each in results(tmp_path)}) == 3

@@ -47,9 +47,12 @@ def test_a_refusal_spoils_no_later_call_of_its_sequence(tmp_path):
     assert [each["status"] for each in results(tmp_path)] == ["pass"] * 3 + ["unsupported"]
 
 
-def test_a_rejected_call_that_spoils_the_worker_blames_no_later_case(tmp_path):
-    source = SPOILING.format(trigger="raise RuntimeError('bad padding')", after=SILENT, triggers=(3,))
-    assert run_on(tmp_path, source, "rejects(pad(f32[3], (1,)))", pads(9, 4), "-j1").returncode == 0
+@pytest.mark.parametrize("after", ["return torch.zeros(len(x) + 2)", STICKY])
+@pytest.mark.parametrize("before", [[], ["pad(f32[9], (1,1))"]])
+def test_a_rejected_call_that_spoils_the_worker_blames_no_later_case(tmp_path, after, before):
+    source = SPOILING.format(trigger="raise RuntimeError('bad padding')", after=after, triggers=(3,))
+    source = source.replace("    if dead:", "    if dead and len(p) == 2:")
+    assert run_on(tmp_path, source, *before, "rejects(pad(f32[3], (1,)))", pads(9, 4), "-j1").returncode == 0
 
 
 @pytest.mark.parametrize(("condition", "most"), [("True", 2), ("len(x) > 9", 1)])
@@ -61,13 +64,8 @@ def test_raising_costs_no_restart(tmp_path, condition, most):
 
 
 def test_many_operators_that_all_raise_cost_few_starts(tmp_path):
-    run_on(
-        tmp_path,
-        "def __getattr__(name):\n    return name.islower() and (lambda *a, **k: 1 / 0)",
-        "smoke",
-        "-j1",
-        "--no-shrink",
-    )
+    source = "globals().update({name: lambda *a, **k: 1 / 0 for name in dir(F) if 'pool' in name})"
+    run_on(tmp_path, source, "smoke", "--op", "pool", "-j1")
     assert set(statuses(tmp_path).values()) == {"error"}
     assert starts(tmp_path) <= 3
 

@@ -106,7 +106,7 @@ class CaseCheck:
         if verdict.status is Status.PASS:
             return Result.of(self.case, verdict.status, closeness=round(closeness, 3), **details)
         reason = verdict.reason
-        if verdict.status.fails and self._attempt:
+        if verdict.status.fails and self._attempt and not self.out_of_memory:
             cause = "" if verdict.symptom is Symptom.OVERWRITTEN else ": it depends on luck or on earlier runs"
             reason = f"{reason}, on run {self._attempt + 1} of the same call{cause}"
             details["attempt"] = self._attempt + 1

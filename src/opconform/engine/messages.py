@@ -50,12 +50,14 @@ class Batch(NamedTuple):
 
 
 class Reply(NamedTuple):
-    """After either flag, the worker drops the rest of its batch."""
+    """After any of the flags, the worker drops the rest of its batch."""
 
     result: Result
     #: Whether the process must be replaced.
     spent: bool = False
     out_of_memory: bool = False
+    #: Whether the batch takes so long that another worker should get some of it.
+    is_slow: bool = False
 
 
 class Errand(NamedTuple):

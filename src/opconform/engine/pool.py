@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -51,6 +52,8 @@ class Pool:
             seat.device.seats.append(seat)
         self._ready = Ready()
         self._memory = 0
+        #: The most cases in a batch, once the last ones of a run are being shared.
+        self._batch_limit = math.inf
 
     def start(self) -> list[Ready]:
         """Start one worker for each device. Raises `BackendUnavailable`."""
@@ -85,6 +88,7 @@ class Pool:
         """Results in the order in which they finish."""
         cutoff = cutoff or Cutoff()
         self._backlog.clear()
+        self._batch_limit = math.inf
         try:
             for result in self._results(iter(tasks), cutoff):
                 yield result
@@ -107,6 +111,7 @@ class Pool:
                     self._fill(seat, source, cutoff)
                 elif not seat.sent:
                     seat.keep_only(cutoff.admits)
+                    self._share(seat)
                 seat.feed()
             busy = {seat.child.connection: seat for seat in self._seats if seat.tasks and seat.child}
             if busy and all(seat.sent and len(seat.tasks) >= NAP_BACKLOG for seat in busy.values()):
@@ -127,6 +132,13 @@ class Pool:
                 return self._backlog[0] if self._backlog else None
             self._backlog.popleft()
         return None
+
+    def _share(self, seat: Seat) -> None:
+        """A batch's size is a guess. On a slow device, a short run would otherwise go to one worker."""
+        if seat.is_slow and not self._backlog and (idle := sum(not each.tasks for each in self.workers())):
+            given = [seat.tasks.pop() for _ in range(len(seat.tasks) * idle // (idle + 1))]
+            self._backlog.extend(reversed(given))
+            self._batch_limit = math.ceil(len(given) / idle)
 
     def _warn_of_long_runners(self) -> None:
         for seat in self._seats:
@@ -162,6 +174,6 @@ class Pool:
         seat.tasks.append(self._backlog.popleft())
         work = first.work
         while not first.large and (task := self._peek(source, cutoff)) and not task.large:
-            if (work := work + task.work) > BATCH_WORK:
+            if (work := work + task.work) > BATCH_WORK or len(seat.tasks) >= self._batch_limit:
                 return
             seat.tasks.append(self._backlog.popleft())

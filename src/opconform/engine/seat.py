@@ -32,6 +32,8 @@ class Seat:
         #: The cases that are this seat's to run. The first of them is the one running.
         self.tasks: deque[Task] = deque()
         self.sent = False
+        #: Whether its worker has paused, to give some of the cases away.
+        self.is_slow = False
         #: All the time that it has waited for workers to start.
         self.start_seconds = 0.0
         self._opened = 0.0
@@ -87,7 +89,7 @@ class Seat:
             tasks = [self._trial] if self._trial else self.tasks
             cases = [(task.payload, task.large) for task in tasks]
             child.send(Batch(cases, self.device.trials, is_retry=self._was_crowded))
-            self.sent = self._is_used = True
+            self.sent, self._is_used, self.is_slow = True, True, False
 
     def collect(self, *, watch: bool = False) -> Iterator[Result]:
         """The results that have come. With `watch`, it also looks whether the worker has died or hangs."""
@@ -126,6 +128,8 @@ class Seat:
         else:
             yield from self._finish(result, spent=reply.spent)
             self.sent = self.sent and not reply.out_of_memory
+        if reply.is_slow:
+            self.sent, self.is_slow = False, True
 
     def _gets_another_chance(self, suspicion: Result | None = None) -> bool:
         payload = self.tasks[0].payload
@@ -180,8 +184,10 @@ class Seat:
         if self._trial is not None:
             self._end_trial(passed=False, spent=True)
         elif lost.spoilt:
-            if previous is not None and previous.op not in self.device.trials:
-                self._trial = Task.of(Case((plain_call(previous.case().last),)))
+            calls = [*([previous.case().last] if previous else []), case.last]
+            model = next((call for call in calls if not call.rejects), None)
+            if model is not None and model.op not in self.device.trials:
+                self._trial = Task.of(Case((plain_call(model),)))
             self.vacate()
         elif lost.from_outside and self._gets_another_chance():
             self.vacate()

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from opconform.backends import clock
 from opconform.backends.base import Backend
-from opconform.cases.model import Case
+from opconform.cases.model import Call, Case
 from opconform.engine.check import check_case
 from opconform.engine.referees import referee_for
 from opconform.engine.settings import Settings
@@ -67,28 +67,41 @@ class Soundness:
             canary = _Canary(max(TELLING_ELEMENTS - elements, 0), cost.work, case)
             self._canaries[call.op] = canary if best is None or canary[:2] < best[:2] else best
 
-    def holds(self, trials: Mapping[str, Case | None]) -> bool:
+    def holds(self, trials: Mapping[str, Case | None], upcoming: Case | None = None) -> bool:
         """`trials` has, by operator, a plain call that passed in a new worker, or None where it did not."""
         if self._doubt is None:
             return True
-        (case, result), self._doubt = self._doubt, None
+        case, result = self._doubt
         use_threads(large=False)
-        return _on_the_clock(self._backend.is_sound) and self._kernels_work(case, result, trials)
+        if not _on_the_clock(self._backend.is_sound):
+            return False
+        # No valid call can be made of a rejected one, so the next valid case stands in for it.
+        model = next((each.last for each in (case, upcoming) if each and not each.last.rejects), None)
+        if model is None and not self._canaries:
+            return True  # the doubt stays
+        self._doubt = None
+        return self._is_repeatable(case, result) and self._kernels_work(model or case.last, trials)
 
-    def _kernels_work(self, case: Case, result: Result, trials: Mapping[str, Case | None]) -> bool:
-        op = case.last.op
-        if op not in self._canaries and op not in trials and op not in self._without_plain_call:
+    def _is_repeatable(self, case: Case, result: Result) -> bool:
+        """Without a canary of its operator, an exception must at least come again."""
+        is_large = any(call_cost(call).large for call in case.calls)
+        if case.last.op in self._canaries or result.symptom is not None or is_large:
+            return True
+        again = self._check(case)
+        return again.status is result.status and cause(again.reason or "") == cause(result.reason or "")
+
+    def _kernels_work(self, model: Call, trials: Mapping[str, Case | None]) -> bool:
+        op = model.op
+        if not (op in self._canaries or op in trials or op in self._without_plain_call or model.rejects):
             self._without_plain_call.add(op)
-            plain = Case((plain_call(case.last),))
+            plain = Case((plain_call(model),))
             self.note(plain, self._check(plain), troubled=False)
         if canary := (self._canaries[op].case if op in self._canaries else trials.get(op)):
             return self._still_passes(canary)
-        if result.symptom is None and not self._raises_again(case, result):
-            return False
         if self._canaries:
             return self._still_passes(min(self._canaries.values(), key=lambda each: each[:2]).case)
         # Nothing has passed here. Only a new worker can show whether anything would.
-        return op in trials or list(trials.values()).count(None) >= HOPELESS or case.last.rejects
+        return op in trials or list(trials.values()).count(None) >= HOPELESS
 
     def _still_passes(self, canary: Case) -> bool:
         """On new data, since stale memory may hold the last answer. A sloppy kernel may not quite pass on those."""
@@ -96,12 +109,6 @@ class Soundness:
         result = check_case(canary, self._backend, replace(self._settings, seed=self._seed), referee_for)
         is_close = result.symptom in OF_VALUES and result.relative_error < SLOPPY_ERROR
         return is_close or result.status in (Status.PASS, Status.UNDECIDED)
-
-    def _raises_again(self, case: Case, result: Result) -> bool:
-        if any(call_cost(call).large for call in case.calls):
-            return True
-        again = self._check(case)
-        return again.status is result.status and cause(again.reason or "") == cause(result.reason or "")
 
     def _check(self, case: Case) -> Result:
         return check_case(case, self._backend, self._settings, referee_for)

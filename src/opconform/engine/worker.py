@@ -11,6 +11,7 @@ import platform
 import signal
 import sys
 import threading
+import time
 import traceback
 import warnings
 from collections.abc import Mapping, MutableSequence
@@ -29,6 +30,9 @@ from opconform.results.model import Result, Status
 if TYPE_CHECKING:
     from opconform.backends.base import Backend
     from opconform.engine.soundness import Soundness
+
+#: A batch that has taken this long, beyond what a start takes, is worth sharing with a worker that has none.
+SLOW_BATCH_SECONDS = 2.0
 
 
 def main(
@@ -78,10 +82,13 @@ class _Worker:
         self.connection, self.settings = connection, settings
         self.backend: Backend
         self.soundness: Soundness
+        self._patience = SLOW_BATCH_SECONDS
 
     def serve(self, name: str | None) -> None:
+        began = time.monotonic()
         try:
             self.connection.send(self._start(name))
+            self._patience += time.monotonic() - began
         except Exception as error:
             self.connection.send(Refusal(str(error) if isinstance(error, UsageError) else describe_error(error)))
             return
@@ -97,19 +104,23 @@ class _Worker:
                 self.soundness.note(*message.about, troubled=True)
 
     def _batch(self, batch: Batch) -> None:
+        began = time.monotonic()
         for position, (payload, large) in enumerate(batch.cases):
+            case = pickle.loads(payload)
             if position or not batch.is_retry:
-                self._leave_unless_sound(batch.trials)
+                self._leave_unless_sound(batch.trials, case)
             clock.cells[clock.TOUCHED] = 0
-            reply = self._check(pickle.loads(payload), large, batch.trials)
+            reply = self._check(case, large, batch.trials)
+            if time.monotonic() - began > self._patience:
+                reply = reply._replace(is_slow=True)
             self.connection.send_bytes(pickle.dumps(reply, pickle.HIGHEST_PROTOCOL))
-            if reply.spent or reply.out_of_memory:
+            if reply.spent or reply.out_of_memory or reply.is_slow:
                 return
 
-    def _leave_unless_sound(self, trials: Mapping[str, Case | None]) -> None:
+    def _leave_unless_sound(self, trials: Mapping[str, Case | None], upcoming: Case | None = None) -> None:
         """However the process ends during the test, the supervisor sees that no case is to blame."""
         clock.cells[clock.TESTING] = 1
-        if not self.soundness.holds(trials):
+        if not self.soundness.holds(trials, upcoming):
             sys.exit(0)
         clock.cells[clock.TESTING] = 0
 

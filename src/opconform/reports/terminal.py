@@ -178,7 +178,8 @@ def _next_steps(info: RunInfo, summary: Summary, findings: Sequence[Finding], fo
         command = shlex.join(["python", str(folder / first.repro)]) if first.repro else rerun_command(first.case, info)
         steps.append(f"Start with finding 1: {command}")
     if info.left_out:
-        steps.append("To check the cases that were left out, run it again with --resume.")
+        limit = ", and without --max-elements" if any("elements" in reason for reason in info.left_out) else ""
+        steps.append(f"To check the cases that were left out, run it again with --resume{limit}.")
     elif not all(each.explained for each in findings):
         steps.append("To explain the rest, run it again with --resume and a longer --shrink-time.")
     if summary.failures > FEW:

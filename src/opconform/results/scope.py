@@ -13,11 +13,11 @@ from opconform.results.run_info import GAVE_UP, RunInfo
 NAMED = 4
 
 
-def _named(ops: Collection[str]) -> str:
+def _named(ops: Collection[str], conjunction: str = "and") -> str:
     if len(ops) > NAMED or not all(op.isidentifier() for op in ops):
         return f"{len(ops)} operator{'s' * (len(ops) > 1)}"
     *first, last = sorted(ops)
-    return f"{', '.join(first)} and {last}" if first else last
+    return f"{', '.join(first)} {conjunction} {last}" if first else last
 
 
 def share_that_ran(info: RunInfo, reached: Collection[str]) -> str:
@@ -34,7 +34,7 @@ def share_that_ran(info: RunInfo, reached: Collection[str]) -> str:
     share = math.floor(1000 * ran / max(info.planned, 1)) / 10
     text = f" The run is partial: {ran:,} of {info.planned:,} cases ran ({share:g}%). Left out: {'; '.join(parts)}."
     missing = set(map(str, info.operators_left_out)).difference(reached)
-    return f"{text} No case of {_named(missing)} ran." if missing else text
+    return f"{text} No case of {_named(missing, 'or')} ran." if missing else text
 
 
 def limits_of(support: Support, unchecked: int, total: int) -> str:

@@ -121,8 +121,8 @@ class Triage:
         return list(queue)
 
     def _investigations(self) -> list[Investigation]:
-        by_kin: dict[tuple[Harm, str], list[Failure]] = defaultdict(list)
-        slowest = 0.0
+        by_kin: dict[tuple[Harm, str, bool], list[Failure]] = defaultdict(list)
+        slowest, given_up = 0.0, self.folder.info().given_up
         for result in self.folder.results():
             slowest = max(slowest, result.device_seconds or 0)
             if result.fails_run:
@@ -130,9 +130,12 @@ class Triage:
                     failure = Failure(result, parse_case(result.case))
                     # Precision goes with wrong results, since a plain fault's small errors can pass for it.
                     harm = Harm.WRONG_RESULT if Harm.of(result) is Harm.PRECISION else Harm.of(result)
-                    by_kin[harm, get_spec(failure.call.op).kin].append(failure)
+                    is_given_up = result.op in given_up and harm in (Harm.CRASH, Harm.HANG)
+                    by_kin[harm, result.op if is_given_up else get_spec(failure.call.op).kin, is_given_up].append(
+                        failure
+                    )
         self._hang_timeout = min(self.settings.timeout, max(HANG_FACTOR * slowest, HANG_SECONDS))
-        return [Investigation(by_kin[key], self._history) for key in sorted(by_kin)]
+        return [Investigation(by_kin[key], self._history, given_up=key[2]) for key in sorted(by_kin)]
 
     def _history(self, failure: Failure) -> list[Call]:
         """What the failure's worker had run before it."""

@@ -23,11 +23,16 @@ from opconform.triage.ways import Way
 TESTS_A_TURN = 150
 #: Of an operator's imprecise cases, this many are tried in a wider dtype even where no plain fault is known.
 TWINS = 8
+GIVEN_UP = "nearly every case of this operator fails so, and they were not examined one by one"
 UNREPEATABLE = "it did not fail again in a new process, alone or after the same earlier cases: it depends on luck"
 
 
 class Investigation:
-    def __init__(self, failures: list[Failure], history: Callable[[Failure], list[Call]]) -> None:
+    def __init__(
+        self, failures: list[Failure], history: Callable[[Failure], list[Call]], *, given_up: bool = False
+    ) -> None:
+        """`given_up` says that they are of an operator of which nearly every case hangs or crashes."""
+        self._given_up = given_up
         self.hangs = failures[0].kind.status is Status.TIMEOUT
         self.clusters: list[Cluster] = []
         #: The failures that a lower precision accounts for, and no plain fault.
@@ -57,6 +62,8 @@ class Investigation:
     def step(self, probe: Probe) -> None:
         """One turn. Raises `OutOfTime`, and then loses no failure."""
         self._pending.sort(key=_priority, reverse=True)
+        if self._given_up and self._shrink_one_for_all(probe):
+            return
         if self._stateful():  # a worker's past would mislead the experiments
             probe.worker.vacate()
         while self._pending and not self._explain_last(probe):
@@ -73,6 +80,17 @@ class Investigation:
                 self._place(failure, self._rules)
         while self._doubtful and not (self._pending or self._candidates):
             self._sort_doubtful(probe)
+
+    def _shrink_one_for_all(self, probe: Probe) -> bool:
+        """There is no trigger to look for, and each experiment would cost a start."""
+        self._given_up, first = False, self._pending[-1]
+        if not (case := at_hand(probe, first.case, first.result)):
+            return False
+        example = study_at_hand(probe, case, {}, explain=False)
+        example.notes.append(GIVEN_UP)
+        self.clusters.append(Cluster.of(example, self._pending))
+        self._pending = []
+        return True
 
     def _place(self, failure: Failure, rules: list[Rule]) -> None:
         rule = next((each for each in rules if each not in failure.ruled_out and each.covers(failure.current)), None)
@@ -142,7 +160,9 @@ class Investigation:
             return None
         example = study_at_hand(probe, case, self._examples, avoided=avoided)
         is_minor = any(cluster.accepts(example) and not cluster.prefers(example) for cluster in self.clusters)
-        if not (is_minor or example.case in self._examples or is_confirmed(probe, example)):
+        # A worker in which every call raises has been replaced, unless that is so in a new one too.
+        always_raises = example.kind.status is Status.ERROR and example.settled and not example.explanation.needs
+        if not (is_minor or always_raises or example.case in self._examples or is_confirmed(probe, example)):
             return None
         self._examples[example.case] = example
         return example
