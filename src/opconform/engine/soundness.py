@@ -73,14 +73,14 @@ class Soundness:
             return True
         case, result = self._doubt
         use_threads(large=False)
-        if not _on_the_clock(self._backend.is_sound):
+        if not (_on_the_clock(self._backend.is_sound) and self._is_repeatable(case, result)):
             return False
         # No valid call can be made of a rejected one, so the next valid case stands in for it.
         model = next((each.last for each in (case, upcoming) if each and not each.last.rejects), None)
         if model is None and not self._canaries:
             return True  # the doubt stays
         self._doubt = None
-        return self._is_repeatable(case, result) and self._kernels_work(model or case.last, trials)
+        return self._kernels_work(model or case.last, trials)
 
     def _is_repeatable(self, case: Case, result: Result) -> bool:
         """Without a canary of its operator, an exception must at least come again."""
