@@ -1,0 +1,1 @@
+"""Resizing, sampling grids and pixel shuffles."""
