@@ -14,7 +14,7 @@ from mixed_kernels import CRASHES
 
 from opconform.engine.messages import Task
 from opconform.engine.pool import Pool
-from opconform.engine.settings import Settings
+from opconform.engine.settings import CheckSettings
 from opconform.faults.library import faults
 from opconform.language import parse_case
 from opconform.results.folder import ResultsFolder
@@ -23,7 +23,7 @@ from opconform.results.run_info import RunInfo
 from opconform.suites.targets import Selection, load_target
 from opconform.triage.findings import Triage
 
-SETTINGS = Settings(repeat=1)
+SETTINGS = CheckSettings(repeat=1)
 SAMPLE, HEAVY, SECONDS = 500, 500_000, 60
 LEFT_OUT = ("npu-format", "state", "race", "low-precision")
 #: The library's faults that a lower precision explains.

@@ -22,7 +22,7 @@ import fault_sets
 from opconform.engine.child import run_errand, shut_down, warm_up
 from opconform.engine.messages import Errand, Task
 from opconform.engine.pool import Pool
-from opconform.engine.settings import Settings
+from opconform.engine.settings import CheckSettings
 from opconform.faults.library import alternatives, faults
 from opconform.language import parse_case
 from opconform.results.folder import ResultsFolder
@@ -30,7 +30,7 @@ from opconform.results.run_info import RunInfo
 from opconform.suites.targets import Selection, load_target
 from opconform.triage.findings import Triage
 
-SETTINGS = Settings()
+SETTINGS = CheckSettings()
 SAMPLE, HEAVY = 700, 500_000
 KERNELS = "from opconform.faults.library import correct_kernel, get_variant\nfault = get_variant({name!r})\n"
 FAULTY = KERNELS + "globals().update(fault.kernels())\n"

@@ -14,7 +14,7 @@ from opconform.backends.names import kernels_path
 from opconform.cases.model import Case
 from opconform.custom.files import HOMES, import_operators
 from opconform.engine.messages import Task
-from opconform.engine.settings import CHECKS, Settings
+from opconform.engine.settings import CHECKS, CheckSettings
 from opconform.errors import CaseError, UsageError, suggest
 from opconform.isolated import Answer, run_isolated
 from opconform.language import parse_line
@@ -61,7 +61,8 @@ def check(
     seed: int = 0,
     allow: str | Iterable[str] = (),
     check: str = "bounds",
-    timeout: float = Settings.timeout,
+    check_strides: bool = False,
+    timeout: float = CheckSettings.timeout,
     operators: PathLike | Iterable[PathLike] = (),
 ) -> Outcome:
     """Run a case line, which may be a grid, and judge it.
@@ -80,7 +81,7 @@ def check(
     files = [Path(file) for file in ([operators] if isinstance(operators, (str, os.PathLike)) else operators)]
     import_operators(files, backend if isinstance(backend, str) else "")
     allowed = Allowances.parse([allow] if isinstance(allow, str) else allow)
-    settings = Settings(seed, check, allowed, timeout=timeout)
+    settings = CheckSettings(seed, check, allowed, timeout=timeout, check_strides=check_strides)
     return check_cases(_cases(case), backend, settings, str(device))
 
 
@@ -93,7 +94,7 @@ def _cases(case: str | Case) -> list[Case]:
     return cases
 
 
-def check_cases(cases: Sequence[Case], backend: Any, settings: Settings, device: str = "cpu") -> Outcome:
+def check_cases(cases: Sequence[Case], backend: Any, settings: CheckSettings, device: str = "cpu") -> Outcome:
     """In a worker, unless the backend or one of the operators exists only in this process."""
     homes = {HOMES[call.op] for case in cases for call in case.calls if call.op in HOMES}
     answer: Answer

@@ -19,7 +19,7 @@ from opconform.cases.model import Case
 from opconform.engine.check import CaseCheck
 from opconform.engine.referee import Referee
 from opconform.engine.referee_process import RefereeProcess
-from opconform.engine.settings import Settings
+from opconform.engine.settings import CheckSettings
 from opconform.engine.tampering import Changes, Fingerprint
 from opconform.errors import UsageError
 from opconform.isolated import Answer
@@ -73,7 +73,7 @@ def _independent_referee() -> Iterator[RefereeProcess]:
             _idle.append(referee)
 
 
-def _check(case: Case, backend: Backend, settings: Settings) -> Result:
+def _check(case: Case, backend: Backend, settings: CheckSettings) -> Result:
     """An operator that this program registered exists nowhere else, so its reference has to run here."""
     with _independent_referee() as referee:
         check = CaseCheck(case, backend, settings, lambda op: referee if op in BUILT_IN else Referee())
@@ -87,7 +87,7 @@ def _pristine() -> Fingerprint:
         return referee.run("opconform.engine.tampering:fingerprint")
 
 
-def _withhold_doubtful_passes(cases: Sequence[Case], results: list[Result], settings: Settings) -> None:
+def _withhold_doubtful_passes(cases: Sequence[Case], results: list[Result], settings: CheckSettings) -> None:
     """Afterwards, since a backend may change torch on its first call."""
     changes = None
     for case, result in zip(cases, results):
@@ -98,7 +98,7 @@ def _withhold_doubtful_passes(cases: Sequence[Case], results: list[Result], sett
                     result.status, result.reason, result.closeness = Status.UNDECIDED, doubt, None
 
 
-def run_here(cases: Sequence[Case], backend: Any, settings: Settings, device: str) -> Answer:
+def run_here(cases: Sequence[Case], backend: Any, settings: CheckSettings, device: str) -> Answer:
     """The caller's inference mode, autocast and default device are set aside, since each would change the verdict."""
     # torch 2.6's get_default_device does not see `with torch.device(...)`.
     on_cpu = nullcontext() if torch.empty(0).is_cpu else torch.device("cpu")

@@ -20,7 +20,7 @@ from typing import NamedTuple
 from opconform.backends.names import kernels_path
 from opconform.backends.sources import fingerprint
 from opconform.engine.messages import Errand, Task
-from opconform.engine.settings import Settings
+from opconform.engine.settings import CheckSettings
 from opconform.errors import BackendUnavailable, UsageError
 from opconform.results.model import Result
 
@@ -32,7 +32,7 @@ _START = "import sys; sys.path[:] = sys.argv[1:]; from opconform.isolated import
 
 class _Request(NamedTuple):
     backend: str
-    settings: Settings
+    settings: CheckSettings
     #: Of the user's files, so that an edit opens the backend again.
     fingerprints: tuple[str, ...]
     tasks: list[Task]
@@ -98,7 +98,7 @@ def _import_path() -> list[str]:
     return [os.path.abspath(folder) for folder in sys.path if isinstance(folder, str)]
 
 
-def run_isolated(tasks: list[Task], backend: str, settings: Settings) -> Answer:
+def run_isolated(tasks: list[Task], backend: str, settings: CheckSettings) -> Answer:
     """A crash that takes two cases gives one more result than there are tasks. Raises `BackendUnavailable`."""
     files: list[Path] = settings.operator_paths()
     if path := kernels_path(backend):
@@ -121,7 +121,7 @@ def serve() -> None:
     os.dup2(2, 1)
     pools: dict[tuple[object, ...], tuple[Pool, bool]] = {}
 
-    def open_pool(name: str, settings: Settings) -> tuple[Pool, bool]:
+    def open_pool(name: str, settings: CheckSettings) -> tuple[Pool, bool]:
         if name == "auto" or name.endswith(":all"):
             name = run_errand(None, settings, Errand("opconform.engine.errands:resolve_backend", (name,)))[0][0]
         pool = Pool([name], settings, jobs=1)

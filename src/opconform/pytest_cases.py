@@ -15,7 +15,7 @@ from opconform.backends.names import kernels_path
 from opconform.cases.model import Case, short_hash
 from opconform.cli.baseline import stored_baseline
 from opconform.cli.config import configure
-from opconform.engine.settings import Settings
+from opconform.engine.settings import CheckSettings
 from opconform.errors import BackendUnavailable, UsageError
 from opconform.expectations.file import Expectations
 from opconform.language import read_cases
@@ -34,7 +34,7 @@ class _Target:
     """The backend of a session: from the options, else from the project's opconform defaults."""
 
     backend: str
-    settings: Settings
+    settings: CheckSettings
     #: Why it cannot start, so that each test need not find out again.
     obstacle: str | None = None
     expectations: Expectations | None = None

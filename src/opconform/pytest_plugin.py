@@ -21,6 +21,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "expect": {"metavar": "FILE", "type": Path, "help": "Known failures, which count as xfailed."},
     "baseline": {"metavar": "B|DIR", "help": "A backend or a results folder. What it fails alike counts as xfailed."},
     "check": {"metavar": "bounds|rtol", "help": "Per-element bounds (default), or torch_npu's rule."},
+    "check_strides": {"action": "store_true", "default": None, "help": "Fail a result in another memory format."},
     "seed": {"metavar": "N", "type": int, "help": "Seed of the input data. Default: 0."},
     "timeout": {"metavar": "SECONDS", "type": float, "help": "For one run of a kernel. Default: 60."},
 }
@@ -29,7 +30,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("opconform", "operator conformance")
     for name, details in OPTIONS.items():
-        group.addoption(f"--opconform-{name}", **details)
+        group.addoption(f"--opconform-{name.replace('_', '-')}", **details)
     group.addoption("--opconform-sim", action="store_true", help="Give tests the simulated NPU and its torch_npu.")
     parser.addini("opconform_files", "Patterns of the .cases files to collect.", type="args", default=None)
 

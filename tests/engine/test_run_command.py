@@ -181,6 +181,16 @@ def test_stopped_run_leaves_no_process_and_resumes(tmp_path, how):
     assert sorted(each["case"] for each in results(tmp_path)) == sorted(f"pad(f32[{n}], (1,1))" for n in range(1, 40))
 
 
+def test_check_strides_is_recorded_and_a_resumed_run_must_keep_it(tmp_path):
+    arguments = "run", PADS.format(3), "--backend", "cpu"
+    assert opconform(tmp_path, *arguments, "--check-strides").returncode == 0
+    assert stored(tmp_path, "run.json")["rerun_options"] == ["--check-strides"]
+    assert "another way of judging" in opconform(tmp_path, *arguments, "--resume").stderr
+    (tmp_path / "opconform.toml").write_text("check-strides = true")
+    assert "another way of judging" in opconform(tmp_path, *arguments, "--resume", "--no-check-strides").stderr
+    assert opconform(tmp_path, *arguments, "--resume").returncode == 0
+
+
 def test_resume_refuses_other_cases_or_a_changed_helper_module(tmp_path):
     (tmp_path / "helper.py").write_text("from torch.nn.functional import pad")
     backend = ("--backend", write_kernels(tmp_path, "from helper import pad"))

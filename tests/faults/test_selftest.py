@@ -5,7 +5,7 @@ from cli_tools import opconform
 
 from opconform.engine.check import check_case
 from opconform.engine.messages import Task
-from opconform.engine.settings import Settings
+from opconform.engine.settings import CheckSettings
 from opconform.faults import trials
 from opconform.faults.backend import VariantBackend
 from opconform.faults.library import Invocation, alternatives, faults
@@ -15,8 +15,8 @@ from opconform.language import parse_case
 @pytest.mark.parametrize("fault", faults(), ids=lambda fault: fault.name)
 def test_fault_is_wrong_on_its_witness_until_it_is_fixed(fault):
     case, fixed = parse_case(fault.witness), replace(fault, implementation=Invocation.correct)
-    assert check_case(case, VariantBackend(fault), Settings()).status in ("wrong", "imprecise")
-    assert check_case(case, VariantBackend(fixed), Settings()).status == "pass"
+    assert check_case(case, VariantBackend(fault), CheckSettings()).status in ("wrong", "imprecise")
+    assert check_case(case, VariantBackend(fixed), CheckSettings()).status == "pass"
 
 
 def test_standard_catches_the_whole_library(tmp_path):
@@ -40,8 +40,8 @@ def test_alternatives_pass_smoke(tmp_path):
 def test_an_exception_is_no_catch(monkeypatch):
     fault = faults()[0]
     payloads = [Task.of(parse_case(fault.witness)).payload]
-    assert trials.first_catch(None, Settings(), fault.name, payloads) is not None
+    assert trials.first_catch(None, CheckSettings(), fault.name, payloads) is not None
     monkeypatch.setattr(
         trials, "_backend", lambda name: VariantBackend(replace(fault, implementation=lambda call: 1 / 0))
     )
-    assert trials.first_catch(None, Settings(), fault.name, payloads) is None
+    assert trials.first_catch(None, CheckSettings(), fault.name, payloads) is None

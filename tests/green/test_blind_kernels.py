@@ -8,7 +8,7 @@ import pytest
 from cli_tools import opconform, statuses
 
 from opconform.api import check_cases
-from opconform.engine.settings import Settings
+from opconform.engine.settings import CheckSettings
 from opconform.specs import SPECS
 from opconform.suites.targets import Selection, load_target
 
@@ -39,7 +39,7 @@ def test_standard_fails_it_on_a_case_that_its_repaired_self_passes(name, monkeyp
     cases = sorted(cases, key=lambda case: len(case.calls) > 1)[::-1]
 
     def failing(cases, kernels):
-        results = check_cases(cases, kernels, Settings()).results
+        results = check_cases(cases, kernels, CheckSettings()).results
         return [case for case, result in zip(cases, results, strict=True) if result.status.fails]
 
     def shows_the_fault(chunk):

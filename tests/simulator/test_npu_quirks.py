@@ -16,7 +16,7 @@ from opconform.backends.functions import Functions
 from opconform.backends.npu import NpuBackend
 from opconform.engine import dirt
 from opconform.engine.check import check_case
-from opconform.engine.settings import Settings as CheckSettings
+from opconform.engine.settings import CheckSettings
 from opconform.language import parse_case
 from opconform.simulator import Settings, install
 from opconform.simulator.state import state

@@ -7,11 +7,11 @@ def backends() -> None:
     """Say what can run here, and why the others cannot."""
     from opconform.backends.names import known_backends
     from opconform.engine.child import Child, resolve_backends
-    from opconform.engine.settings import Settings
+    from opconform.engine.settings import CheckSettings
     from opconform.errors import BackendUnavailable
     from opconform.reports.text import printable
 
-    settings = Settings()
+    settings = CheckSettings()
     try:
         meaning = f"means {resolve_backends('auto', settings)[0][0]} here"
     except BackendUnavailable as error:

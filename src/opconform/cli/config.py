@@ -11,14 +11,14 @@ from typing import Any
 
 from opconform.backends.names import is_backend, kernels_path
 from opconform.engine.course import Limits
-from opconform.engine.settings import CHECKS, Settings
+from opconform.engine.settings import CHECKS, CheckSettings
 from opconform.errors import UsageError, suggest
 from opconform.language.toml import read_toml
 from opconform.numerics.allowances import Allowances
 from opconform.results.folder import DEFAULT_FOLDER
 from opconform.suites.targets import DEFAULT_SUITE, SUITES, Selection
 
-_DEFAULTS = Settings()
+_DEFAULTS = CheckSettings()
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class Config:
     op: list[str] = field(default_factory=list)
     dtype: list[str] = field(default_factory=list)
     check: str = _DEFAULTS.check
+    check_strides: bool = _DEFAULTS.check_strides
     prec: float = _DEFAULTS.prec
     prec16: float = _DEFAULTS.prec16
     allow: list[str] = field(default_factory=list)
@@ -51,7 +52,7 @@ class Config:
                 raise UsageError(f"--{name.replace('_', '-')} must be above 0, not {value}")
         return Limits(self.max_failures, None if self.time is None else parse_time_limit(self.time), self.max_elements)
 
-    def settings(self) -> Settings:
+    def settings(self) -> CheckSettings:
         """Also imports the files that register operators, which case lines and filters may name."""
         if self.check not in CHECKS:
             raise UsageError(f"unknown check {self.check!r}; {suggest(self.check, CHECKS)}")
@@ -60,9 +61,17 @@ class Config:
                 raise UsageError(f"{name} must be above 0, not {value}")
         parse_duration(self.shrink_time)
         files = _import_operators(self.operators, self.backend)
-        allow = Allowances.parse(self.allow)
-        repeat = self.repeat or _DEFAULTS.repeat
-        return Settings(self.seed, self.check, allow, self.prec, self.prec16, repeat, self.timeout, files)
+        return CheckSettings(
+            seed=self.seed,
+            check=self.check,
+            allow=Allowances.parse(self.allow),
+            prec=self.prec,
+            prec16=self.prec16,
+            repeat=self.repeat or _DEFAULTS.repeat,
+            timeout=self.timeout,
+            operator_files=files,
+            check_strides=self.check_strides,
+        )
 
     def selection(self) -> Selection:
         return Selection.parse(self.op, self.dtype)
@@ -74,7 +83,7 @@ _KEYS: dict[str, tuple[tuple[type, ...], bool]] = {
     **dict.fromkeys(("backend", "out", "check", "expect", "baseline"), ((str,), False)),
     **dict.fromkeys(("prec", "prec16", "timeout"), ((float, int), False)),
     **dict.fromkeys(("seed", "repeat", "jobs", "max-failures", "max-elements"), ((int,), False)),
-    "shrink": ((bool,), False),
+    **dict.fromkeys(("shrink", "check-strides"), ((bool,), False)),
     **dict.fromkeys(("shrink-time", "time"), ((str, int, float), False)),
 }
 

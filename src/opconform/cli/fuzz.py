@@ -27,6 +27,7 @@ def fuzz(
     out: options.Out = None,
     op: options.Ops = None,
     dtype: options.Dtypes = None,
+    check_strides: options.CheckStrides = None,
     allow: options.Allow = None,
     seed: Annotated[
         int | None, typer.Option(metavar="N", help="Seed of the cases and their data. Default: a new one.")
@@ -50,6 +51,7 @@ def fuzz(
             out=out,
             op=op,
             dtype=dtype,
+            check_strides=check_strides,
             allow=allow,
             seed=random.randrange(10**6) if seed is None else seed,
             jobs=jobs,

@@ -37,6 +37,13 @@ Allow = Annotated[
         "--allow", metavar="KIND[:OP]", help="Declare a lower precision: tf32, half-accumulate, half-compute."
     ),
 ]
+CheckStrides = Annotated[
+    bool | None,
+    typer.Option(
+        "--check-strides/--no-check-strides",
+        help="Fail a result whose memory format differs from torch's. Default: only note it.",
+    ),
+]
 Seed = Annotated[int | None, typer.Option("--seed", metavar="N", help="Seed of the input data. Default: 0.")]
 Jobs = Annotated[int | None, typer.Option("--jobs", "-j", metavar="N", help="Workers. Default: one a core, up to 8.")]
 Timeout = Annotated[

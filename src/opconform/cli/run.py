@@ -25,6 +25,7 @@ def run(
     ] = None,
     prec: Annotated[float | None, typer.Option(help="For --check rtol. Default: 1e-4.")] = None,
     prec16: Annotated[float | None, typer.Option(help="For --check rtol on half types. Default: 1e-3.")] = None,
+    check_strides: options.CheckStrides = None,
     allow: options.Allow = None,
     seed: options.Seed = None,
     repeat: Annotated[
@@ -67,6 +68,7 @@ def run(
             check=check,
             prec=prec,
             prec16=prec16,
+            check_strides=check_strides,
             allow=allow,
             seed=seed,
             repeat=repeat,

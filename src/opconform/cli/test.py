@@ -32,10 +32,10 @@ def test(
 ) -> None:
     """Run torch_npu test files unchanged, on any backend."""
     from opconform.compat.command import run_tests
-    from opconform.engine.settings import Settings
+    from opconform.engine.settings import CheckSettings
     from opconform.numerics.allowances import Allowances
 
     if not 0 < timeout < math.inf:
         raise UsageError(f"--timeout takes a positive number of seconds, not {timeout:g}")
-    settings = Settings(allow=Allowances.parse(allow or ()), timeout=timeout)
+    settings = CheckSettings(allow=Allowances.parse(allow or ()), timeout=timeout)
     raise typer.Exit(run_tests(targets, backend, settings, strict=strict, keyword=keyword, junit=junit))

@@ -16,7 +16,7 @@ from opconform.engine.child import Lost, resolve_backends, warm_up
 from opconform.engine.cutoff import Cutoff
 from opconform.engine.messages import Ready, Task
 from opconform.engine.pool import Pool
-from opconform.engine.settings import Settings
+from opconform.engine.settings import CheckSettings
 from opconform.errors import BackendUnavailable
 from opconform.results.model import Result, Status
 
@@ -44,7 +44,7 @@ class _Guest:
     busy: int = 0
     timer: threading.Timer | None = None
 
-    def located(self, backend: str, settings: Settings) -> tuple[str, Settings]:
+    def located(self, backend: str, settings: CheckSettings) -> tuple[str, CheckSettings]:
         files = tuple(self.paths[name] for name in settings.operator_files)
         return self.paths.get(backend, backend), replace(settings, operator_files=files)
 
@@ -101,10 +101,10 @@ def leave(token: str, forget: bool = True) -> None:
 
 def resolve(job: Job, backend: str) -> tuple[list[str], list[str]]:
     with _visit(job):
-        return resolve_backends(backend, Settings())
+        return resolve_backends(backend, CheckSettings())
 
 
-def _pool(guest: _Guest, slot: str, backend: str, settings: Settings) -> Pool:
+def _pool(guest: _Guest, slot: str, backend: str, settings: CheckSettings) -> Pool:
     located, settings = guest.located(backend, settings)
     if slot not in guest.pools:
         guest.pools[slot] = Pool([located], settings, jobs=1)
@@ -112,7 +112,7 @@ def _pool(guest: _Guest, slot: str, backend: str, settings: Settings) -> Pool:
 
 
 def run_batch(
-    job: Job, slot: str, backend: str, settings: Settings, tasks: list[Task], seconds: float | None = None
+    job: Job, slot: str, backend: str, settings: CheckSettings, tasks: list[Task], seconds: float | None = None
 ) -> tuple[Ready, list[Result], list[Task]]:
     """The device, the results, and the tasks that are left: after a crash or a hang, the client decides on those."""
     with _visit(job) as guest:
@@ -126,7 +126,7 @@ def run_batch(
         return ready, results, [task for task in tasks if task.case().id not in done] if cutoff.is_over() else []
 
 
-def use_worker(job: Job, slot: str, backend: str, settings: Settings, method: str, args: Any) -> tuple[Any, float]:
+def use_worker(job: Job, slot: str, backend: str, settings: CheckSettings, method: str, args: Any) -> tuple[Any, float]:
     """The answer of one of `Worker`'s methods, and its `start_seconds`. A `Lost` is returned, not raised."""
     with _visit(job) as guest:
         [worker] = _pool(guest, slot, backend, settings).workers()

@@ -20,7 +20,7 @@ from opconform.engine.child import Lost
 from opconform.engine.cutoff import Cutoff
 from opconform.engine.messages import Errand, Ready, Task
 from opconform.engine.pool import BATCH_WORK
-from opconform.engine.settings import Settings
+from opconform.engine.settings import CheckSettings
 from opconform.errors import BackendUnavailable, UsageError, describe_error
 from opconform.results.model import Result, Status
 
@@ -82,7 +82,7 @@ def slots_for(backend: str, workers: dict[str, Any]) -> list[Slot]:
 
 
 class ClusterRunner:
-    def __init__(self, address: str, backend: str, settings: Settings, warn: Callable[[str], None]) -> None:
+    def __init__(self, address: str, backend: str, settings: CheckSettings, warn: Callable[[str], None]) -> None:
         try:
             import distributed
         except ImportError:

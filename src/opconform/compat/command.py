@@ -11,7 +11,7 @@ from opconform.compat.discover import find_files
 from opconform.compat.model import Outcome
 from opconform.compat.report import JUNIT_START, MARKS, Report
 from opconform.compat.supervisor import Supervisor
-from opconform.engine.settings import Settings
+from opconform.engine.settings import CheckSettings
 from opconform.errors import UsageError
 from opconform.reports.text import printable
 
@@ -19,7 +19,7 @@ UNFINISHED = "the run did not start, or did not get to its end"
 
 
 def run_tests(
-    targets: list[Path], backend: str, settings: Settings, *, strict: bool, keyword: str, junit: Path | None
+    targets: list[Path], backend: str, settings: CheckSettings, *, strict: bool, keyword: str, junit: Path | None
 ) -> int:
     """The exit status. Raises `UsageError` for a run that checked nothing."""
     began = time.monotonic()

@@ -29,7 +29,7 @@ from opconform.compat.strict.audit import Audit
 from opconform.engine.machine import core_count
 from opconform.engine.messages import Refusal
 from opconform.engine.referee_process import RefereeProcess
-from opconform.engine.settings import Settings
+from opconform.engine.settings import CheckSettings
 from opconform.errors import describe_error
 from opconform.simulator.lacks import why_lacking
 from opconform.simulator.state import state
@@ -37,11 +37,13 @@ from opconform.simulator.state import state
 _OUTPUT_KEPT = 2000
 
 
-def check_stand_in(_: None, settings: Settings) -> None:
+def check_stand_in(_: None, settings: CheckSettings) -> None:
     simulator.install()
 
 
-def run_file(_: None, settings: Settings, job: Job, file: str, done: set[str], pipe: Connection, scratch: str) -> None:
+def run_file(
+    _: None, settings: CheckSettings, job: Job, file: str, done: set[str], pipe: Connection, scratch: str
+) -> None:
     path = Path(os.path.abspath(file))
     places.given_names[str(path)] = file
     os.environ["SET_NPU_DEVICE"] = str(job.npu or 0)  # what torch_npu's TestCase reads

@@ -15,7 +15,7 @@ from opconform.cases.vocabulary import NPU_FORMATS
 from opconform.compat.model import Reply, Request
 from opconform.engine.kept import KeptResults, fetch_plain
 from opconform.engine.referees import referee_for
-from opconform.engine.settings import Settings
+from opconform.engine.settings import CheckSettings
 from opconform.engine.threads import use_threads
 from opconform.errors import describe_error
 from opconform.results.model import INDICES, OUTPUT
@@ -34,7 +34,7 @@ class _Malformed(Exception):
     pass
 
 
-def serve(backend: Backend, settings: Settings, request: Request) -> Reply:
+def serve(backend: Backend, settings: CheckSettings, request: Request) -> Reply:
     buffers = torch.load(request.path, weights_only=True)
     use_threads(call_cost(request.call).large)
     clock.start()
@@ -91,7 +91,7 @@ def _kept_results(backend: Backend) -> KeptResults:
 
 
 def _run(
-    backend: Backend, settings: Settings, call: Call, request: Request, buffers: dict[str, Tensor]
+    backend: Backend, settings: CheckSettings, call: Call, request: Request, buffers: dict[str, Tensor]
 ) -> list[Tensor]:
     placed = {name: backend.place(buffer) for name, buffer in buffers.items()}
     tensors = {name: placed[name].as_strided(*view).detach() for name, view in request.views.items()}

@@ -16,7 +16,7 @@ from opconform.backends.hardware import ascend_without_torch_npu, instead_of_sim
 from opconform.compat.model import Collected, Job, Outcome, Reply, Request, Started
 from opconform.engine.child import TICK, Child, Lost, run_errand
 from opconform.engine.messages import Errand, Ready, Refusal
-from opconform.engine.settings import Settings
+from opconform.engine.settings import CheckSettings
 from opconform.errors import BackendUnavailable, UsageError
 from opconform.numerics.allowances import Allowances
 
@@ -24,7 +24,7 @@ from opconform.numerics.allowances import Allowances
 class Supervisor:
     """The backend has its own process, since the stand-in cannot share one with CUDA."""
 
-    def __init__(self, backend: str, settings: Settings, *, strict: bool = False, keyword: str = "") -> None:
+    def __init__(self, backend: str, settings: CheckSettings, *, strict: bool = False, keyword: str = "") -> None:
         self.settings = settings
         #: Why real hardware was passed over.
         self.notes: list[str] = []
@@ -75,8 +75,8 @@ class Supervisor:
     def __exit__(self, *_: object) -> None:
         self._close_backend()
 
-    def _patient(self) -> Settings:
-        return replace(self.settings, timeout=Settings().timeout)
+    def _patient(self) -> CheckSettings:
+        return replace(self.settings, timeout=CheckSettings().timeout)
 
     def run_file(self, file: Path) -> Generator[Outcome, None, None]:
         """After a crash or a hang, a fresh process goes on with the next test."""

@@ -20,7 +20,7 @@ from opconform.engine.placed import Placed
 from opconform.engine.referee import Referee, Referees, Rejection, host_tensors
 from opconform.engine.referee_process import RefereeLost
 from opconform.engine.refusals import is_out_of_memory, judge_refusal
-from opconform.engine.settings import Settings
+from opconform.engine.settings import CheckSettings
 from opconform.engine.verdict import Stop, Verdict, wrong
 from opconform.errors import CaseError, describe_error
 from opconform.ops.base import INDICES, OUTPUT
@@ -39,7 +39,7 @@ NO_BACKWARD = "no backward pass: the output is right, but autograd does not trac
 _FAILURE_FIELDS = ("symptom", "tensor", "also", "worst", "error", "wrong", "elements", "possible_cause")
 
 
-def check_case(case: Case, backend: Backend, settings: Settings, referees: Referees | None = None) -> Result:
+def check_case(case: Case, backend: Backend, settings: CheckSettings, referees: Referees | None = None) -> Result:
     """With no `referees` the reference runs in this process, which is sound only for a backend of our own."""
     return CaseCheck(case, backend, settings, referees or (lambda op: Referee())).run()
 
@@ -56,7 +56,7 @@ class _Run(NamedTuple):
 
 
 class CaseCheck:
-    def __init__(self, case: Case, backend: Backend, settings: Settings, referees: Referees) -> None:
+    def __init__(self, case: Case, backend: Backend, settings: CheckSettings, referees: Referees) -> None:
         self.case, self.backend, self._referees = case, backend, referees
         self.settings = (
             replace(settings, allow=settings.allow | backend.declared) if backend.declared.entries else settings

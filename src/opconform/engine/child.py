@@ -23,7 +23,7 @@ from opconform.backends.names import split_backends
 from opconform.engine import worker
 from opconform.engine.machine import describe_exit
 from opconform.engine.messages import Errand, Ready, Refusal
-from opconform.engine.settings import Settings
+from opconform.engine.settings import CheckSettings
 from opconform.engine.vitals import Vitals
 from opconform.errors import BackendUnavailable
 
@@ -79,7 +79,7 @@ class Lost(Exception):
 
 
 class Child:
-    def __init__(self, backend: str | None, settings: Settings) -> None:
+    def __init__(self, backend: str | None, settings: CheckSettings) -> None:
         self.backend, self.settings = backend, settings
         self.name = secrets.token_hex(3)
         self.ready: Ready | None = None
@@ -213,7 +213,7 @@ def _last_words(output: str) -> str:
     return "\n".join(filter(None, [printed.strip()[-LAST_WORDS:], *frames[: bool(fatal)]]))
 
 
-def run_errand(backend: str | None, settings: Settings, errand: Errand) -> Any:
+def run_errand(backend: str | None, settings: CheckSettings, errand: Errand) -> Any:
     """In a process of its own. Raises `BackendUnavailable` if the errand fails."""
     with Child(backend, settings) as child:
         try:
@@ -225,7 +225,7 @@ def run_errand(backend: str | None, settings: Settings, errand: Errand) -> Any:
     return answer
 
 
-def resolve_backends(text: str, settings: Settings) -> tuple[list[str], list[str]]:
+def resolve_backends(text: str, settings: CheckSettings) -> tuple[list[str], list[str]]:
     """Each device that `--backend` means, and notes for the user."""
     names, notes = [], []
     for name in split_backends(text):

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from opconform.backends import registry
-from opconform.engine.settings import Settings
+from opconform.engine.settings import CheckSettings
 
 
-def resolve_backend(_: None, settings: Settings, name: str) -> tuple[list[str], list[str]]:
+def resolve_backend(_: None, settings: CheckSettings, name: str) -> tuple[list[str], list[str]]:
     return registry.resolve_backend(name)

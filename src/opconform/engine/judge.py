@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from opconform.engine.settings import Settings
+from opconform.engine.settings import CheckSettings
 from opconform.engine.verdict import Stop, Verdict, wrong
 from opconform.errors import describe_error
 from opconform.numerics.allowances import HALF_ACCUMULATE, HALF_COMPUTE, MEANINGS, TF32
@@ -93,7 +93,7 @@ class _Part:
 class Judge:
     """`output_shape` shows whether the CPU accepts the call, so ask for it before the kernel runs."""
 
-    def __init__(self, op: Op, operands: Operands, settings: Settings, *, in_blocks: bool = False) -> None:
+    def __init__(self, op: Op, operands: Operands, settings: CheckSettings, *, in_blocks: bool = False) -> None:
         self.op, self.operands, self.settings, self.in_blocks = op, operands, settings, in_blocks
         self.allowed = settings.allow.for_operator(op.spec.name)
         if not op.uses_matmul:

@@ -15,7 +15,7 @@ from opconform.engine.device import Device
 from opconform.engine.machine import available_memory, core_count, large_case_threads
 from opconform.engine.messages import Ready, Task
 from opconform.engine.seat import Seat
-from opconform.engine.settings import Settings
+from opconform.engine.settings import CheckSettings
 from opconform.results.model import Result, Status
 from opconform.specs.cost import LARGE_BYTES, format_bytes
 
@@ -38,7 +38,7 @@ class Pool:
     def __init__(
         self,
         backends: Sequence[str],
-        settings: Settings,
+        settings: CheckSettings,
         jobs: int | None = None,
         warn: Callable[[str], None] = lambda message: None,
     ) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from opconform.cases.model import GRADIENT, Call, Shape
 from opconform.engine.judge import Judge, Results, refusal
-from opconform.engine.settings import Settings
+from opconform.engine.settings import CheckSettings
 from opconform.engine.verdict import Stop, Verdict
 from opconform.errors import describe_error
 from opconform.numerics.compare import Mismatch
@@ -62,7 +62,7 @@ class Referee:
     mismatch: Mismatch | None = None
     _judge: Judge
 
-    def prepare(self, call: Call, position: int, settings: Settings, large: bool) -> Prepared:
+    def prepare(self, call: Call, position: int, settings: CheckSettings, large: bool) -> Prepared:
         self.release()
         hosts = host_tensors(call, settings.seed, position, self.allocate_large if large else None)
         in_blocks = large and call.output_shape is not None

@@ -23,7 +23,7 @@ from opconform.engine.dirt import keep_freed_memory
 from opconform.engine.judge import Results
 from opconform.engine.machine import describe_exit
 from opconform.engine.referee import Prepared, Referee
-from opconform.engine.settings import Settings
+from opconform.engine.settings import CheckSettings
 from opconform.engine.threads import use_threads
 from opconform.engine.verdict import Stop, Verdict
 from opconform.errors import UsageError, describe_error
@@ -50,7 +50,7 @@ class _Fetch(NamedTuple):
 class RefereeProcess(Referee):
     def __init__(self, end: socket.socket, wait: Callable[[], int | None]) -> None:
         self._channel, self._wait = Channel(end), wait
-        self._settings: Settings | None = None
+        self._settings: CheckSettings | None = None
         self._large = False
         self._large_results: Results = {}
         #: Whether an exchange broke off, after which its answers would go to the wrong questions.
@@ -103,7 +103,7 @@ class RefereeProcess(Referee):
             raise answer
         return answer, returned
 
-    def prepare(self, call: Call, position: int, settings: Settings, large: bool) -> Prepared:
+    def prepare(self, call: Call, position: int, settings: CheckSettings, large: bool) -> Prepared:
         news, self._settings, self._large = None if settings is self._settings else settings, settings, large
         answer, buffers = self._ask("prepare", call, position, news, large)
         return Prepared(buffers, *answer)
@@ -149,7 +149,7 @@ class _Server:
 
     def __init__(self, channel: Channel, referee: Referee) -> None:
         self._channel, self._referee, self._fetching = channel, referee, threading.Lock()
-        self._settings = Settings()
+        self._settings = CheckSettings()
         referee.allocate_large = channel.shared_buffer
 
     def answer_one(self) -> None:
@@ -171,7 +171,7 @@ class _Server:
             answer = RuntimeError(describe_error(error))
         self._channel.send(answer, returned)
 
-    def _prepare(self, call: Call, position: int, settings: Settings | None, large: bool) -> tuple[Any, Tensors]:
+    def _prepare(self, call: Call, position: int, settings: CheckSettings | None, large: bool) -> tuple[Any, Tensors]:
         self._settings = settings or self._settings
         use_threads(large)
         buffers, *rest = self._referee.prepare(call, position, self._settings, large)

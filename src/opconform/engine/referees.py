@@ -12,7 +12,7 @@ from opconform.cases.model import Call
 from opconform.engine.judge import Results
 from opconform.engine.referee import Prepared, Referee
 from opconform.engine.referee_process import RefereeProcess
-from opconform.engine.settings import Settings
+from opconform.engine.settings import CheckSettings
 from opconform.engine.tampering import Changes, fingerprint
 from opconform.engine.verdict import Verdict
 from opconform.numerics.lazy import lazy
@@ -24,7 +24,7 @@ _NOTHING_FOREIGN = ("cpu", "sim")
 _started: dict[bool, Referee] = {}
 
 
-def start_referees(settings: Settings, backend: str) -> None:
+def start_referees(settings: CheckSettings, backend: str) -> None:
     """Call it before the process imports anything of the user's."""
     kernels = kernels_path(backend)
     stays_pristine = backend in _NOTHING_FOREIGN and not settings.operator_files
@@ -52,7 +52,7 @@ class _ImportingReferee(Referee):
             import_file(file)
         return Changes(pristine)
 
-    def prepare(self, call: Call, position: int, settings: Settings, large: bool) -> Prepared:
+    def prepare(self, call: Call, position: int, settings: CheckSettings, large: bool) -> Prepared:
         self._doubt = self._changes.doubt(call, position, settings)
         return super().prepare(call, position, settings, large)
 

@@ -12,7 +12,7 @@ from opconform.cases.model import Case
 from opconform.engine.child import TICK, Child, Lost
 from opconform.engine.device import Device
 from opconform.engine.messages import Batch, Errand, Ready, Reply, Task
-from opconform.engine.settings import Settings
+from opconform.engine.settings import CheckSettings
 from opconform.errors import BackendUnavailable
 from opconform.results.model import LEAK, STRAY_CRASH, Result, Status, too_large_for_the_device
 from opconform.specs.features import plain_call
@@ -26,7 +26,7 @@ class SeatLost(BackendUnavailable):
 
 
 class Seat:
-    def __init__(self, device: Device, settings: Settings) -> None:
+    def __init__(self, device: Device, settings: CheckSettings) -> None:
         self.device, self.settings = device, settings
         self.child: Child | None = None
         #: The cases that are this seat's to run. The first of them is the one running.

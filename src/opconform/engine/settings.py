@@ -11,7 +11,7 @@ CHECKS = ("bounds", "rtol")
 
 
 @dataclass(frozen=True)
-class Settings:
+class CheckSettings:
     seed: int = 0
     check: str = "bounds"
     allow: Allowances = field(default_factory=Allowances)
@@ -24,16 +24,22 @@ class Settings:
     timeout: float = 60.0
     #: Python files that register the user's own operators.
     operator_files: tuple[str, ...] = ()
+    #: Whether a result whose memory format differs from torch's is wrong.
+    check_strides: bool = False
 
     def operator_paths(self) -> list[Path]:
         return [Path(file) for file in self.operator_files]
 
     def options(self) -> list[str]:
         """The command-line options that give these settings. The timeout is left out: it may change on resuming."""
-        default, words = Settings(), []
-        for name in ("seed", "check", "prec", "prec16", *["repeat"] * (self.repeat > default.repeat)):
+        default, words = CheckSettings(), []
+        for name in ("seed", "check", "prec", "prec16"):
             if getattr(self, name) != getattr(default, name):
                 words += [f"--{name}", str(getattr(self, name))]
+        if self.repeat > default.repeat:
+            words += ["--repeat", str(self.repeat)]
         for flag, values in (("--allow", self.allow.texts()), ("--operators", self.operator_files)):
             words += [word for value in values for word in (flag, value)]
+        if self.check_strides:
+            words.append("--check-strides")
         return words

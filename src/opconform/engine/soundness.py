@@ -16,7 +16,7 @@ from opconform.backends.base import Backend
 from opconform.cases.model import Call, Case
 from opconform.engine.check import check_case
 from opconform.engine.referees import referee_for
-from opconform.engine.settings import Settings
+from opconform.engine.settings import CheckSettings
 from opconform.engine.threads import use_threads
 from opconform.results.error_text import cause
 from opconform.results.model import OF_VALUES, Result, Status
@@ -42,7 +42,7 @@ class _Canary(NamedTuple):
 
 
 class Soundness:
-    def __init__(self, backend: Backend, settings: Settings) -> None:
+    def __init__(self, backend: Backend, settings: CheckSettings) -> None:
         self._backend, self._settings = backend, replace(settings, repeat=1)
         self._canaries: dict[str, _Canary] = {}
         self._without_plain_call: set[str] = set()

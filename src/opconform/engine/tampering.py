@@ -14,7 +14,7 @@ from torch.utils._device import DeviceContext
 
 from opconform.cases.model import Call
 from opconform.engine.referee import Referee
-from opconform.engine.settings import Settings
+from opconform.engine.settings import CheckSettings
 from opconform.engine.verdict import Stop
 from opconform.results.model import OUTPUT
 from opconform.tensors.values import TORCH_DTYPES
@@ -82,7 +82,7 @@ class Changes:
         }
         self._certain = [name for name in changed if not hasattr(functions.get(name), "__code__")]
 
-    def doubt(self, call: Call, position: int, settings: Settings) -> str | None:
+    def doubt(self, call: Call, position: int, settings: CheckSettings) -> str | None:
         """Why this call's reference cannot be trusted here."""
         reached = self._certain or (self._traceable and self._reached(call, position, settings))
         if not reached:
@@ -93,7 +93,7 @@ class Changes:
             " or operators="
         )
 
-    def _reached(self, call: Call, position: int, settings: Settings) -> list[str]:
+    def _reached(self, call: Call, position: int, settings: CheckSettings) -> list[str]:
         reached = []
 
         def profile(frame: FrameType, event: str, _: Any) -> None:

@@ -23,7 +23,7 @@ from typing import TYPE_CHECKING, Any
 from opconform.backends import clock
 from opconform.cases.model import Case
 from opconform.engine.messages import Batch, Errand, Ready, Refusal, Reply
-from opconform.engine.settings import Settings
+from opconform.engine.settings import CheckSettings
 from opconform.errors import UsageError, describe_error
 from opconform.results.model import Result, Status
 
@@ -36,7 +36,7 @@ SLOW_BATCH_SECONDS = 2.0
 
 
 def main(
-    connection: Connection, cells: MutableSequence[float], log: str, backend: str | None, settings: Settings
+    connection: Connection, cells: MutableSequence[float], log: str, backend: str | None, settings: CheckSettings
 ) -> None:
     """With no `backend`, it only runs errands."""
     code = 1
@@ -78,7 +78,7 @@ def _isolate(log: str) -> None:
 
 
 class _Worker:
-    def __init__(self, connection: Connection, settings: Settings) -> None:
+    def __init__(self, connection: Connection, settings: CheckSettings) -> None:
         self.connection, self.settings = connection, settings
         self.backend: Backend
         self.soundness: Soundness

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 from opconform.cases.model import Case
 from opconform.engine.child import Child, Lost
 from opconform.engine.messages import Errand, Refusal, Task
-from opconform.engine.settings import Settings
+from opconform.engine.settings import CheckSettings
 from opconform.errors import UsageError
 from opconform.results.model import Result
 
@@ -38,7 +38,7 @@ def _batches(tasks: Iterable[Task]) -> Iterator[list[bytes]]:
 
 
 class Scorer:
-    def __init__(self, settings: Settings, jobs: int) -> None:
+    def __init__(self, settings: CheckSettings, jobs: int) -> None:
         self._jobs = jobs
         self._children = [Child(None, settings) for _ in range(jobs)]
         self._idle: queue.SimpleQueue[Child] = queue.SimpleQueue()

@@ -12,7 +12,7 @@ from opconform.engine.check import check_case
 from opconform.engine.dirt import keep_freed_memory
 from opconform.engine.judge import Judge
 from opconform.engine.referee import Prepared, Referee
-from opconform.engine.settings import Settings
+from opconform.engine.settings import CheckSettings
 from opconform.faults.backend import VariantBackend
 from opconform.faults.library import Invocation, alternatives, faults, get_variant
 from opconform.faults.score import Entry
@@ -21,7 +21,7 @@ from opconform.results.model import Result, Status
 WRONG_VALUE = (Status.WRONG, Status.IMPRECISE)
 
 
-def catalogue(_: None, settings: Settings) -> tuple[list[Entry], list[Entry]]:
+def catalogue(_: None, settings: CheckSettings) -> tuple[list[Entry], list[Entry]]:
     def entries(variants: Any) -> list[Entry]:
         return [Entry(each.name, each.kind, each.ops, each.summary) for each in variants]
 
@@ -35,7 +35,7 @@ def _backend(name: str) -> VariantBackend:
     return VariantBackend(get_variant(name))
 
 
-def first_catch(_: None, settings: Settings, name: str, payloads: list[bytes]) -> Result | None:
+def first_catch(_: None, settings: CheckSettings, name: str, payloads: list[bytes]) -> Result | None:
     """The first case on which the fault gives a wrong value and its repaired self passes. An exception is no catch."""
     repaired = VariantBackend(replace(get_variant(name), implementation=Invocation.correct))
     for case in map(pickle.loads, payloads):
@@ -54,14 +54,16 @@ class _Remembering(Referee):
     def for_operator(self, op: str) -> Referee:
         return self
 
-    def prepare(self, call: Call, position: int, settings: Settings, large: bool) -> Prepared:
+    def prepare(self, call: Call, position: int, settings: CheckSettings, large: bool) -> Prepared:
         if position not in self._calls:
             self._calls[position] = super().prepare(call, position, settings, large), self._judge
         prepared, self._judge = self._calls[position]
         return prepared
 
 
-def try_alternatives(_: None, settings: Settings, names: list[str], payloads: list[bytes]) -> list[tuple[str, Result]]:
+def try_alternatives(
+    _: None, settings: CheckSettings, names: list[str], payloads: list[bytes]
+) -> list[tuple[str, Result]]:
     """Every result."""
     results = []
     for case in map(pickle.loads, payloads):

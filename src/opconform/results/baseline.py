@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterable
 
@@ -132,7 +133,7 @@ def kin_of(result: Result) -> str:
 
 
 def _rule(info: RunInfo) -> str:
-    options = dict(zip(info.rerun_options[::2], info.rerun_options[1::2]))
+    options = dict(itertools.pairwise(info.rerun_options))
     limits = [f" {name} {options[name]}" for name in ("--prec", "--prec16") if name in options and info.check == "rtol"]
     return f"--check {info.check}{''.join(limits)}"
 

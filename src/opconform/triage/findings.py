@@ -15,7 +15,7 @@ from opconform.cases.model import Call, Case, short_hash
 from opconform.engine.child import Lost
 from opconform.engine.messages import Errand
 from opconform.engine.runner import Runner
-from opconform.engine.settings import Settings
+from opconform.engine.settings import CheckSettings
 from opconform.errors import BackendUnavailable, CaseError
 from opconform.language import parse_case
 from opconform.results.findings import Finding, harm_order
@@ -57,7 +57,7 @@ Item = TypeVar("Item")
 
 
 class Triage:
-    def __init__(self, folder: ResultsFolder, runner: Runner, settings: Settings, seconds: float) -> None:
+    def __init__(self, folder: ResultsFolder, runner: Runner, settings: CheckSettings, seconds: float) -> None:
         self.folder, self.runner, self.settings, self.seconds = folder, runner, settings, seconds
         self.deadline = Deadline(time.monotonic() + seconds, STARTS_FACTOR * seconds)
         self._probes = [Probe(worker, self.deadline, settings.timeout) for worker in runner.workers()]

@@ -14,7 +14,7 @@ from opconform.engine.check import check_case
 from opconform.engine.dirt import DIRT
 from opconform.engine.referee import Referee
 from opconform.engine.referees import referee_for
-from opconform.engine.settings import Settings
+from opconform.engine.settings import CheckSettings
 from opconform.numerics.compare import Mismatch
 from opconform.results.findings import Picture
 from opconform.results.model import Result
@@ -28,7 +28,7 @@ EVIDENCE = 3
 Inspection = tuple[str | None, str | None, Picture]
 
 
-def inspect(backend: Backend, settings: Settings, case: Case) -> Inspection | None:
+def inspect(backend: Backend, settings: CheckSettings, case: Case) -> Inspection | None:
     result = check_case(case, backend, settings, referee_for)
     if result.worst is None:
         return None

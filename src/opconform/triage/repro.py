@@ -22,7 +22,7 @@ from opconform.engine.check import check_case
 from opconform.engine.dirt import DIRT, M_PERTURB, clean
 from opconform.engine.referee import Referee, host_tensors
 from opconform.engine.referees import referee_for
-from opconform.engine.settings import Settings
+from opconform.engine.settings import CheckSettings
 from opconform.numerics.compare import Mismatch
 from opconform.ops.base import INDICES, OUTPUT
 from opconform.reports.text import describe_failure
@@ -48,7 +48,7 @@ class _Access(NamedTuple):
     invocations: list[str]
 
 
-def scripts(backend: Backend, settings: Settings, case: Case, result: Result, timeout: float) -> list[str]:
+def scripts(backend: Backend, settings: CheckSettings, case: Case, result: Result, timeout: float) -> list[str]:
     """The shortest first. The next has poison after every tensor, and dirties fresh memory."""
     settings, failed_again = replace(settings, timeout=timeout), False
     if result.worst is not None:
@@ -71,7 +71,7 @@ def _invocation(backend: Backend, call: Call) -> str:
 
 
 def write_scripts(
-    referee: Referee, access: _Access, settings: Settings, case: Case, result: Result, just_failed: bool
+    referee: Referee, access: _Access, settings: CheckSettings, case: Case, result: Result, just_failed: bool
 ) -> list[str]:
     mismatch = referee.mismatch if just_failed else None
     needs_dirt = mismatch is not None and is_dirt(mismatch.got[mismatch.wrong])
@@ -79,7 +79,7 @@ def write_scripts(
     return [_Script(access, settings, case, result, mismatch, harsh).source() for harsh in variants]
 
 
-def try_script(backend: Backend | None, settings: Settings, source: str, seconds: int = 0) -> str:
+def try_script(backend: Backend | None, settings: CheckSettings, source: str, seconds: int = 0) -> str:
     """Run a script as Python would, and die after any `seconds`. A kernels file that is loaded is not run again."""
     load_extensions()
     signal.alarm(seconds)
@@ -103,7 +103,13 @@ def try_script(backend: Backend | None, settings: Settings, source: str, seconds
 
 class _Script:
     def __init__(
-        self, access: _Access, settings: Settings, case: Case, result: Result, mismatch: Mismatch | None, harsh: bool
+        self,
+        access: _Access,
+        settings: CheckSettings,
+        case: Case,
+        result: Result,
+        mismatch: Mismatch | None,
+        harsh: bool,
     ) -> None:
         self.access, self.settings, self.case = access, settings, case
         self.result, self.harsh = result, harsh

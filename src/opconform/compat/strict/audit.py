@@ -26,7 +26,7 @@ from opconform.compat.strict.inputs import Inputs
 from opconform.compat.strict.provenance import Provenance, origins_of
 from opconform.compat.values import in_backward, in_families, is_on_npu, tensors_in
 from opconform.engine.referee import Referee
-from opconform.engine.settings import Settings
+from opconform.engine.settings import CheckSettings
 from opconform.errors import CaseError
 from opconform.numerics.allowances import TF32, Allowances
 
@@ -62,7 +62,7 @@ class _Record:
 
 
 class Audit(Listener):
-    def __init__(self, settings: Settings, *, on_hardware: bool, referee: Referee | None = None) -> None:
+    def __init__(self, settings: CheckSettings, *, on_hardware: bool, referee: Referee | None = None) -> None:
         self._settings, self._on_hardware, self._referee = settings, on_hardware, referee or Referee()
         self._provenance = Provenance(lambda left, right: self._record.comparisons.add_if_agreeing(left, right))
         self._record = _Record(Comparisons(self._provenance))
@@ -97,7 +97,7 @@ class Audit(Listener):
         except CaseError:
             return None
 
-    def _current_settings(self) -> Settings:
+    def _current_settings(self) -> CheckSettings:
         """HF32 is on by default, and is the test's own choice."""
         if self._on_hardware and import_module("torch_npu").npu.conv.allow_hf32:
             return replace(self._settings, allow=self._settings.allow | Allowances.parse([TF32]))

@@ -18,7 +18,7 @@ from opconform.compat.values import tensors_in
 from opconform.engine.child import HARNESS_SECONDS
 from opconform.engine.judge import Judge
 from opconform.engine.referee import Referee
-from opconform.engine.settings import Settings
+from opconform.engine.settings import CheckSettings
 from opconform.engine.threads import use_threads
 from opconform.engine.verdict import Stop, Verdict
 from opconform.intercept import describe_call
@@ -38,7 +38,7 @@ OnBackward = Callable[[Tensor, dict[str, Tensor]], None]
 class JudgedCall:
     """Raises `CaseError` for a call that no case line can hold."""
 
-    def __init__(self, op: str, args: Arguments, settings: Settings, referee: Referee, place: Place) -> None:
+    def __init__(self, op: str, args: Arguments, settings: CheckSettings, referee: Referee, place: Place) -> None:
         self.call, self.place, self._settings, self._referee = describe_call(op, args), place, settings, referee
         #: Copies from before the call, since the test may change its tensors later.
         self.inputs = {name: _fetch(args[name]) for name in self.call.tensors}
@@ -65,7 +65,7 @@ class JudgedCall:
         return Finding(self.place, str(verdict.status), f"{call}: {verdict.reason}{worst}")
 
 
-def judge_call(_: Referee, call: Call, settings: Settings, /, **tensors: Tensor) -> Verdict:
+def judge_call(_: Referee, call: Call, settings: CheckSettings, /, **tensors: Tensor) -> Verdict:
     """Runs where the referee lives."""
     results = {name.removeprefix(_RESULT): each for name, each in tensors.items() if name.startswith(_RESULT)}
     arguments = {**call.args, **{name: tensors[name] for name in call.tensors}}
