@@ -47,7 +47,7 @@ def test_any_ending_leaves_the_cases_and_passes_its_status_on(tmp_path, ending, 
     (tmp_path / "main.py").write_text(f"{START}os.chdir('..')\npad(2)\n{ending}\n")
     done = capture(tmp_path, "main.py")
     assert done.returncode == status and sizes(tmp_path) == [2]
-    assert "capturing" not in done.stderr
+    assert "capturing" not in done.stderr and "intercept" not in done.stderr
 
 
 def test_late_threads_and_exit_handlers_count_and_forked_children_do_not(tmp_path):

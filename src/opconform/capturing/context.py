@@ -10,9 +10,9 @@ import torch
 
 from opconform.capturing.ledger import Ledger
 from opconform.capturing.output import CaseFile, comment
-from opconform.capturing.watch import Watch
 from opconform.custom.files import HOMES
 from opconform.errors import UsageError
+from opconform.intercept.program_watcher import ProgramWatcher
 from opconform.reports.text import plural, printable
 
 WIDTH = 116
@@ -32,12 +32,12 @@ class capture:
             raise UsageError("save_tensors takes a count from 0, and needs a path to save beside")
         self._file = file = None if path is None else CaseFile(path, force=force)
         self._ledger = Ledger(file.append, file.tensors, save_tensors) if file else Ledger()
-        self._watch = Watch(self._ledger)
+        self._watcher = ProgramWatcher(self._ledger)
         self._stack = ExitStack()
         self._kept_earlier = False
 
     def __enter__(self) -> capture:
-        self._stack.enter_context(self._watch.everywhere())
+        self._stack.enter_context(self._watcher.everywhere())
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -56,7 +56,7 @@ class capture:
     @property
     def uncovered(self) -> dict[str, int]:
         """The operators that ran and that opconform does not check, with their counts, the commonest first."""
-        return dict(self._watch.uncovered.copy().most_common())
+        return dict(self._watcher.uncovered.copy().most_common())
 
     def write(self, *, failed: bool = False) -> None:
         """A program that failed before its first case leaves an earlier capture as it is."""
@@ -77,8 +77,10 @@ class capture:
     def _notes(self) -> list[str]:
         listed = ", ".join(f"{name}\0({count:,})" for name, count in self.uncovered.items())
         notes = textwrap.wrap(f"Not covered: {listed}", WIDTH) if listed else []
-        missed = [f"Not recorded, {plural(count, 'call')} of {why}" for why, count in self._watch.missed.copy().items()]
-        missed += [f"Not recorded: {what}" for what in sorted(self._watch.unwatched.copy())]
+        missed = [
+            f"Not recorded, {plural(count, 'call')} of {why}" for why, count in self._watcher.missed.copy().items()
+        ]
+        missed += [f"Not recorded: {what}" for what in sorted(self._watcher.unwatched.copy())]
         if unseen := sorted(HOMES.keys() - self._ledger.operators()):
             missed.append(f"No case for the registered {', '.join(unseen)}: only torch calls of that name are seen.")
         if own := sorted(HOMES.keys() & self._ledger.operators()):

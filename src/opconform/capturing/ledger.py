@@ -11,13 +11,14 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from opconform.capturing.tensors import Range, describe_tensor, save_tensor
+from opconform.capturing.values import Range, save_tensor
 from opconform.cases.model import Arguments, Call, Fill, Grad
+from opconform.intercept.tensors import describe_tensor
 from opconform.reports.text import plural
 from opconform.specs import make_call, replace_call
 
-#: Modules that a comment names.
-NAMED = 2
+#: How many modules a comment names.
+PLACES_NAMED = 2
 
 Fills = Mapping[str, Fill | None]
 
@@ -38,7 +39,7 @@ class _Backward:
 
 
 @dataclass
-class Entry:
+class _DistinctCall:
     call: Call
     count: int = 0
     raised: int = 0
@@ -61,28 +62,37 @@ class Entry:
         return self.filled(grad=replace(grad, fill=self.backward[grad].gradient.fill(self.call.input.dtype)))
 
 
-class Visit(NamedTuple):
+class RecordedCall(NamedTuple):
     """One call, as its backward pass needs to know it. It holds no tensor."""
 
-    entry: Entry
+    ledger: Ledger
+    entry: _DistinctCall
     place: str
-    wrt: tuple[str, ...]
     saved: Fills | None
+
+    def raised(self, error: str) -> None:
+        self.ledger.add_error(self, error)
+
+    def backward(self, gradient: Tensor, wrt: tuple[str, ...]) -> None:
+        self.ledger.add_backward(self, gradient, wrt)
 
 
 class Ledger:
-    """`on_new` hears of each line when it first appears. `folder` gets the tensors of `save` calls of each line."""
+    """The observer of a capture.
+
+    `on_new` hears of each line when it first appears. `folder` gets the tensors of `save` calls of each line.
+    """
 
     def __init__(self, on_new: Callable[[str], None] = lambda line: None, folder: Path = Path(), save: int = 0) -> None:
         self._on_new, self._folder, self._save = on_new, folder, save
-        self._entries: dict[str, Entry] = {}
+        self._entries: dict[str, _DistinctCall] = {}
         self._lock = threading.RLock()
 
-    def forward(self, op: str, args: Arguments, place: str, wrt: tuple[str, ...]) -> Visit:
+    def forward(self, op: str, args: Arguments, place: str, wrt: tuple[str, ...]) -> RecordedCall:
         tensors = {name: value for name, value in args.items() if isinstance(value, Tensor)}
         call = make_call(op, {**args, **{name: describe_tensor(tensor) for name, tensor in tensors.items()}})
         with self._lock:
-            entry = self._entries.get(call.text) or Entry(call)
+            entry = self._entries.get(call.text) or _DistinctCall(call)
             was_finite = _is_finite(entry)
             for name, tensor in tensors.items():
                 entry.ranges[name].add(tensor)
@@ -96,24 +106,24 @@ class Ledger:
                 entry.saved.append(entry.filled(saved))
             if saved or entry.count == 1:
                 self._on_new(entry.filled(saved).text)
-        return Visit(entry, place, wrt, saved)
+        return RecordedCall(self, entry, place, saved)
 
-    def raised(self, visit: Visit, error: str) -> None:
+    def add_error(self, recorded: RecordedCall, error: str) -> None:
         with self._lock:
-            visit.entry.raised += 1
-            visit.entry.error = error
+            recorded.entry.raised += 1
+            recorded.entry.error = error
 
-    def backward(self, visit: Visit, gradient: Tensor) -> None:
-        entry, spec = visit.entry, describe_tensor(gradient)
-        grad = Grad(spec.layout, None, spec.strides, visit.wrt)
+    def add_backward(self, recorded: RecordedCall, gradient: Tensor, wrt: tuple[str, ...]) -> None:
+        entry, spec = recorded.entry, describe_tensor(gradient)
+        grad = Grad(spec.layout, None, spec.strides, wrt)
         with self._lock:
             backward = entry.backward.setdefault(grad, _Backward())
             backward.count += 1
-            backward.places[visit.place] = None
+            backward.places[recorded.place] = None
             backward.gradient.add(gradient)
-            if visit.saved and len(backward.saved) <= self._save:
+            if recorded.saved and len(backward.saved) <= self._save:
                 backward.saved.append(
-                    entry.filled(visit.saved, replace(grad, fill=save_tensor(gradient, self._folder)))
+                    entry.filled(recorded.saved, replace(grad, fill=save_tensor(gradient, self._folder)))
                 )
                 self._on_new(backward.saved[-1].text)
             elif backward.count == 1:
@@ -129,11 +139,11 @@ class Ledger:
             return list({line.case: line for entry in self._entries.values() for line in _lines(entry)}.values())
 
 
-def _is_finite(entry: Entry) -> bool:
+def _is_finite(entry: _DistinctCall) -> bool:
     return not any(each.non_finite for each in entry.ranges.values())
 
 
-def _lines(entry: Entry) -> Iterator[Line]:
+def _lines(entry: _DistinctCall) -> Iterator[Line]:
     if entry.raised == entry.count:
         yield Line(entry.filled().text, f"{_comment(entry.count, entry.places)}; raised {entry.error}", runs=False)
         return
@@ -144,11 +154,12 @@ def _lines(entry: Entry) -> Iterator[Line]:
         yield Line(call.text, comment)
     for grad, backward in entry.backward.items():
         comment = _comment(backward.count, backward.places)
-        comment += "; NaN or infinity in the gradient" * backward.gradient.non_finite
+        if backward.gradient.non_finite:
+            comment += "; NaN or infinity in the gradient"
         for call in backward.saved or [entry.with_gradient(grad)]:
             yield Line(call.text, comment)
 
 
 def _comment(count: int, places: Mapping[str, None]) -> str:
-    more = f" and {len(places) - NAMED} more" * (len(places) > NAMED)
-    return f"{plural(count, 'call')}: {', '.join(list(places)[:NAMED])}{more}"
+    more = f" and {len(places) - PLACES_NAMED} more" if len(places) > PLACES_NAMED else ""
+    return f"{plural(count, 'call')}: {', '.join(list(places)[:PLACES_NAMED])}{more}"

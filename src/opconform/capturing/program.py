@@ -21,6 +21,7 @@ from opconform.errors import UsageError
 # The working folder leaves the path first, so that nothing in it shadows torch or opconform.
 _START = "import sys; sys.path[:] = filter(None, sys.path); from opconform.capturing.program import main; main()"
 INTERRUPTED = 130
+_OUR_FOLDERS = [str(Path(__file__).parent.with_name(name)) for name in ("capturing", "intercept")]
 
 
 def become(
@@ -110,7 +111,7 @@ def _programs_frames(frames: TracebackType | None) -> TracebackType | None:
         return None
     first = frames = TracebackType(frames, frames.tb_frame, frames.tb_lasti, frames.tb_lineno)
     while following := frames.tb_next:
-        if os.path.dirname(following.tb_frame.f_code.co_filename) == os.path.dirname(__file__):
+        if os.path.dirname(following.tb_frame.f_code.co_filename) in _OUR_FOLDERS:
             frames.tb_next = following.tb_next
         else:
             frames = following

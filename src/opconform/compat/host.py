@@ -22,8 +22,8 @@ from opconform import simulator
 from opconform.backends import clock
 from opconform.compat import places
 from opconform.compat.loading import is_helper, load_module
-from opconform.compat.mode import Watcher
 from opconform.compat.model import Collected, Job, Outcome, Started
+from opconform.compat.npu_watcher import NpuWatcher
 from opconform.compat.routing import Router
 from opconform.compat.strict.audit import Audit
 from opconform.engine.machine import core_count
@@ -67,7 +67,7 @@ def run_file(
     options = ["-c", os.devnull, f"--rootdir={path.parent}", f"--confcutdir={top}", f"--basetemp={scratch}/tmp"]
     options += ["-p", "no:cacheprovider", "-p", "no:faulthandler", "--capture=no", "--assert=plain", "--tb=no"]
     clock.start()
-    with Watcher(router, audit).everywhere() if _is_watched(router, audit) else nullcontext():
+    with NpuWatcher(router, audit).everywhere() if _is_watched(router, audit) else nullcontext():
         code = pytest.main([*options, f"-k {job.keyword}", str(path.parent)], [run])
     if run.refusal:
         pipe.send(Refusal(run.refusal))

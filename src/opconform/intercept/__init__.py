@@ -1,4 +1,4 @@
-"""The one place that recognises a torch call as one of our operators, for use inside a `TorchFunctionMode`."""
+"""Watches the torch calls of someone else's code, and recognises those that are our operators."""
 
 from opconform.intercept.calls import describe_call, recognise, torch_name
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 from unittest.mock import patch
@@ -13,7 +13,6 @@ from unittest.mock import patch
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from opconform.cases.model import Arguments
 from opconform.compat import blanks, places
@@ -21,58 +20,35 @@ from opconform.compat.routing import Router
 from opconform.compat.strict.audit import Audit
 from opconform.compat.values import is_on_npu, tensors_in
 from opconform.intercept import recognise, torch_name
+from opconform.intercept.watcher import Watcher
 from opconform.simulator.internals import is_tracing
 from opconform.simulator.state import state
 from opconform.simulator.vendor import overridable
 
-_BACKWARD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 _TRANSFORMED = "was made by TorchScript, a tracer or torch.func, which keep it on the device"
 
 
-class _Thread(threading.local):
-    #: How many of the test's torch calls are under way.
-    depth = 0
-    #: Whether the next backward pass is the test's own, and not a reference's.
-    tests_backward = False
+class _CallsUnderWay(threading.local):
+    #: How many of the test's torch calls have begun and not ended on this thread.
+    count = 0
 
 
-class Watcher(TorchFunctionMode):
+class NpuWatcher(Watcher):
     def __init__(self, router: Router | None, audit: Audit | None) -> None:
         super().__init__()
-        self._router, self._audit, self._thread = router, audit, _Thread()
+        self._router, self._audit, self._under_way = router, audit, _CallsUnderWay()
         if router:  # torch would show these only as the interpolate that they call
             for name in ("upsample", "upsample_nearest", "upsample_bilinear"):
                 setattr(F, name, overridable(getattr(F, name)))
 
     @contextmanager
     def everywhere(self) -> Iterator[None]:
-        """Also in new threads and during backward passes, where torch would leave a mode out."""
-        start, run_engine = threading.Thread.start, vars(torch.autograd)["_engine_run_backward"]
-
-        def watched(function: Callable[[], Any]) -> Any:
-            with self:
-                return function()
-
-        def start_watched(thread: threading.Thread) -> None:
-            vars(thread)["run"] = partial(watched, thread.run)
-            start(thread)
-
-        def run_watched(*args: Any, **kwargs: Any) -> Any:
-            is_tests, self._thread.tests_backward = self._thread.tests_backward, False
-            with self if is_tests else nullcontext():
-                return run_engine(*args, **kwargs)
-
-        with (
-            self,
-            patch.object(threading.Thread, "start", start_watched),
-            patch.object(torch.autograd, "_engine_run_backward", run_watched),
-            patch.object(state, "observer", self._computed),
-        ):
+        with super().everywhere(), patch.object(state, "observer", self._computed):
             yield
 
     def _computed(self, name: str) -> None:
         """The simulated device ran an operator, which may have gone round this mode."""
-        if self._router and not self._thread.depth:
+        if self._router and not self._under_way.count:
             self._router.passed_by(name, _TRANSFORMED)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -83,11 +59,11 @@ class Watcher(TorchFunctionMode):
             return blanks.fill(func(*args, **kwargs))
         if not (self._router or self._audit):
             return func(*args, **kwargs)
-        self._thread.depth += 1
+        self._under_way.count += 1
         try:
             return self._call(name, func, args, kwargs)
         finally:
-            self._thread.depth -= 1
+            self._under_way.count -= 1
 
     def _call(self, name: str, func: Any, args: Any, kwargs: Arguments) -> Any:
         operands = tensors_in([args, list(kwargs.values())])
@@ -98,11 +74,7 @@ class Watcher(TorchFunctionMode):
             if self._router:
                 run = partial(_routed, partial(self._router.run, op, run), kwargs)
             return self._audit.run(op, given, run) if self._audit else run(given)
-        self._thread.tests_backward = any(func is each for each in _BACKWARD)
-        try:
-            result = func(*args, **kwargs)
-        finally:
-            self._thread.tests_backward = False
+        result = self.pass_on(func, args, kwargs)
         if self._router and found:
             self._router.passed_by(name, _TRANSFORMED)
         elif self._router and any(map(is_on_npu, operands)):
@@ -123,7 +95,9 @@ def _routed(run: Callable[[Arguments], Any], kwargs: Arguments, args: Arguments)
     for destination, part in zip(destinations, tensors_in(result)):
         if destination is not part:
             destination.resize_(part.shape).copy_(part)
-    return result if not destinations else destinations[0] if len(destinations) == 1 else tuple(destinations)
+    if not destinations:
+        return result
+    return destinations[0] if len(destinations) == 1 else tuple(destinations)
 
 
 def _call_with(func: Any, args: Any, kwargs: Arguments, before: Arguments, after: Arguments) -> Any:

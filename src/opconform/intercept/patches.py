@@ -1,4 +1,4 @@
-"""What a capture changes in torch and in the standard library while it lasts."""
+"""What a watcher changes in torch and in the standard library while it watches."""
 
 from __future__ import annotations
 
@@ -19,20 +19,25 @@ _RUNS_PYTHON = re.compile(r"\b(python[\d.]*|torchrun|accelerate|deepspeed)(\s|$|
 
 @contextmanager
 def replaced(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """`wrapper` gets the original as its first argument."""
+    """Inside the `with` block, `owner.name` calls `wrapper`, which gets the original as its first argument."""
     own = vars(owner).get(name)
-    original = own and getattr(owner, name)
+    original = getattr(owner, name)
 
     def replacement(*args: Any, **kwargs: Any) -> Any:
+        if own is not None:
+            return wrapper(original, *args, **kwargs)
         # An inherited method is looked up each time: torch.fx swaps Module.__call__ while it traces.
-        return wrapper(original or getattr(super(owner, type(args[0])), name), *args, **kwargs)
+        return wrapper(getattr(super(owner, type(args[0])), name), *args, **kwargs)
 
     setattr(owner, name, replacement)
     try:
         yield
     finally:
         if getattr(owner, name) is replacement:  # otherwise someone has wrapped it in turn, and it must stay
-            setattr(owner, name, own) if own else delattr(owner, name)
+            if own is None:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, own)
 
 
 @contextmanager

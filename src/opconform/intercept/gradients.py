@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
 
-from opconform.capturing.tensors import plain_tensor
+from opconform.intercept.tensors import plain_tensor
 
 
 def on_backward(

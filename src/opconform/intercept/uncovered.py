@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from opconform.capturing.operators import is_foreign
 from opconform.intercept import torch_name
+from opconform.intercept.operators import is_foreign
 
 _BOOKKEEPING = {
     *("arange", "as_tensor", "empty", "eye", "full", "linspace", "ones", "scalar_tensor", "tensor", "zeros"),
