@@ -75,6 +75,7 @@ class capture:
         return printable("\n".join([first, *self._notes()]))
 
     def _notes(self) -> list[str]:
+        # A NUL in place of the space keeps each name on the same line as its count.
         listed = ", ".join(f"{name}\0({count:,})" for name, count in self.uncovered.items())
         notes = textwrap.wrap(f"Not covered: {listed}", WIDTH) if listed else []
         missed = [

@@ -93,9 +93,7 @@ def _run(target: str, arguments: list[str], *, is_module: bool) -> None:
     full = os.path.abspath(target)
     is_package = not is_module and pkgutil.get_importer(full) is not None  # a folder or a zip file
     if is_package or not getattr(sys.flags, "safe_path", False):
-        sys.path.insert(
-            0, os.getcwd() if is_module else full if is_package else os.path.dirname(os.path.realpath(full))
-        )
+        sys.path.insert(0, _first_on_path(full, is_module=is_module, is_package=is_package))
     if is_module or is_package:
         # What the interpreter itself calls. runpy's public functions take __main__ away again when they return.
         runpy._run_module_as_main(target if is_module else "__main__", is_module)  # type: ignore[attr-defined]
@@ -103,6 +101,13 @@ def _run(target: str, arguments: list[str], *, is_module: bool) -> None:
     loader = SourceFileLoader("__main__", full)
     vars(module).update(__file__=full, __loader__=loader, __cached__=None)
     exec(compile(loader.get_data(full), full, "exec", dont_inherit=True), vars(module))
+
+
+def _first_on_path(target: str, *, is_module: bool, is_package: bool) -> str:
+    """The folder that Python would put at the front of `sys.path`."""
+    if is_module:
+        return os.getcwd()
+    return target if is_package else os.path.dirname(os.path.realpath(target))
 
 
 def _programs_frames(frames: TracebackType | None) -> TracebackType | None:

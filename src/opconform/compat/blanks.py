@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from opconform.compat import places
-from opconform.compat.model import Place
+from opconform.compat.model import SourceLine
 from opconform.simulator.internals import unobserved
 
 MAKERS = ("empty", "empty_like", "empty_strided", "new_empty")
@@ -36,8 +36,8 @@ _SAMPLE = 2**16
 _FEWEST_FLOATS, _FEWEST_INTEGERS = 4, 12
 
 #: Where the latest one of each size and first value was made. Each line starts the pattern at a value of its own.
-_made: dict[tuple[int, int], Place] = {}
-_starts: dict[Place, int] = {}
+_made: dict[tuple[int, int], SourceLine] = {}
+_starts: dict[SourceLine, int] = {}
 
 
 def fill(tensor: Tensor) -> Tensor:
@@ -100,7 +100,7 @@ def watch_numpy() -> None:
     vars(np)["empty"] = filled
 
 
-def made_at(values: Tensor) -> Place | None:
+def made_at(values: Tensor) -> SourceLine | None:
     """Where this CPU tensor's memory was made, if half of it or more was never written."""
     if not _made:
         return None

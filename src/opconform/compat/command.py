@@ -8,8 +8,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from opconform.compat.discover import find_files
-from opconform.compat.model import Outcome
-from opconform.compat.report import JUNIT_START, MARKS, Report
+from opconform.compat.model import TestOutcome
+from opconform.compat.report import JUNIT_START, MARKS, TestReport
 from opconform.compat.supervisor import Supervisor
 from opconform.engine.settings import CheckSettings
 from opconform.errors import UsageError
@@ -24,8 +24,10 @@ def run_tests(
     """The exit status. Raises `UsageError` for a run that checked nothing."""
     began = time.monotonic()
     if junit and junit.is_file() and junit.read_bytes().startswith(JUNIT_START):
+        unfinished = TestReport(simulated=False, routed_to=None, strict=False)
+        unfinished.outcomes.append(TestOutcome("opconform", "", "failed", UNFINISHED))
         with suppress(OSError):  # an earlier run's, which would stand for this one if it failed to start
-            junit.write_bytes(Report(False, None, False, [Outcome("opconform", "", "failed", UNFINISHED)]).junit())
+            junit.write_bytes(unfinished.junit())
     if not find_spec("pytest"):
         raise UsageError("opconform test runs its files with pytest, which is not installed; pip install pytest")
     if not (files := find_files(targets)):
@@ -33,10 +35,11 @@ def run_tests(
     if junit:
         _check_writable(junit, files)
     with Supervisor(backend, settings, strict=strict, keyword=keyword) as supervisor:
-        job, routed = supervisor.job, supervisor.backend
-        report = Report(job.npu is None or bool(routed and routed.simulated), job.routed_to, strict)
-        header = "device: " + ("a simulated NPU" if job.npu is None else f"npu:{job.npu}")
-        header += f"; its operators run on {routed.device}" if routed else ""
+        options, routed = supervisor.job, supervisor.backend
+        report = TestReport(options.npu is None or bool(routed and routed.simulated), options.routed_to, strict)
+        header = "device: " + ("a simulated NPU" if options.npu is None else f"npu:{options.npu}")
+        if routed:
+            header += f"; its operators run on {routed.device}"
         print(printable("\n".join([*supervisor.notes, header])), flush=True)
         try:
             for file in files:
@@ -58,7 +61,7 @@ def run_tests(
     return 0
 
 
-def _run_file(supervisor: Supervisor, file: Path, report: Report) -> None:
+def _run_file(supervisor: Supervisor, file: Path, report: TestReport) -> None:
     print(printable(file), end=" ", flush=True)
     before = len(report.outcomes)
     try:
@@ -66,7 +69,8 @@ def _run_file(supervisor: Supervisor, file: Path, report: Report) -> None:
             for outcome in outcomes:
                 report.outcomes.append(outcome)
                 print(MARKS[outcome.status], end="", flush=True)
-        print("(no tests)" * (len(report.outcomes) == before), end="")
+        if len(report.outcomes) == before:
+            print("(no tests)", end="")
     finally:
         print(flush=True)
 

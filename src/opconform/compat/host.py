@@ -22,7 +22,7 @@ from opconform import simulator
 from opconform.backends import clock
 from opconform.compat import places
 from opconform.compat.loading import is_helper, load_module
-from opconform.compat.model import Collected, Job, Outcome, Started
+from opconform.compat.model import Collected, Started, TestOptions, TestOutcome
 from opconform.compat.npu_watcher import NpuWatcher
 from opconform.compat.routing import Router
 from opconform.compat.strict.audit import Audit
@@ -42,7 +42,7 @@ def check_stand_in(_: None, settings: CheckSettings) -> None:
 
 
 def run_file(
-    _: None, settings: CheckSettings, job: Job, file: str, done: set[str], pipe: Connection, scratch: str
+    _: None, settings: CheckSettings, job: TestOptions, file: str, done: set[str], pipe: Connection, scratch: str
 ) -> None:
     path = Path(os.path.abspath(file))
     places.given_names[str(path)] = file
@@ -72,7 +72,7 @@ def run_file(
     if run.refusal:
         pipe.send(Refusal(run.refusal))
     elif code in (pytest.ExitCode.USAGE_ERROR, pytest.ExitCode.INTERNAL_ERROR) and not run.collected:
-        pipe.send(Outcome(file, "", "failed", run.error or "pytest could not start"))
+        pipe.send(TestOutcome(file, "", "failed", run.error or "pytest could not start"))
 
 
 def _is_watched(router: Router | None, audit: Audit | None) -> bool:
@@ -101,7 +101,7 @@ class _FileRun:
     ) -> None:
         self._path, self._file, self._done, self._pipe = path, file, done, pipe
         self._router, self._audit = router, audit
-        self._outcome = Outcome(file, "")
+        self._outcome = TestOutcome(file, "")
         self._printed = io.BytesIO()
         self.collected = False
         self.refusal = self.error = ""
@@ -155,14 +155,14 @@ class _FileRun:
         if name in self._done:
             return
         if (reason := _why_skipped(error)) is not None:
-            self._pipe.send(Outcome(self._file, name, "skipped", reason))
+            self._pipe.send(TestOutcome(self._file, name, "skipped", reason))
         else:
             reason = f"cannot be loaded: {describe_error(error)}"
-            self._pipe.send(Outcome(self._file, name, "failed", reason, places.users_traceback(error)))
+            self._pipe.send(TestOutcome(self._file, name, "failed", reason, places.users_traceback(error)))
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
-        outcome = self._outcome = Outcome(self._file, _name(item))
+        outcome = self._outcome = TestOutcome(self._file, _name(item))
         self._pipe.send(Started(outcome.name))
         clock.start()
         began = time.perf_counter()

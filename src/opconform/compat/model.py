@@ -7,11 +7,11 @@ from typing import Literal, NamedTuple
 
 from opconform.cases.model import Call, Shape
 
-Status = Literal["passed", "failed", "skipped"]
+TestStatus = Literal["passed", "failed", "skipped"]
 
 
 @dataclass(frozen=True)
-class Job:
+class TestOptions:
     """How every file of a run is to be run."""
 
     #: The real device's index. None is the stand-in.
@@ -22,7 +22,7 @@ class Job:
     keyword: str = ""
 
 
-class Place(NamedTuple):
+class SourceLine(NamedTuple):
     file: str
     line: int
 
@@ -30,22 +30,22 @@ class Place(NamedTuple):
         return f"{self.file}:{self.line}"
 
 
-class Finding(NamedTuple):
-    place: Place
+class StrictFinding(NamedTuple):
+    place: SourceLine
     kind: str
     message: str
 
 
 @dataclass
-class Outcome:
+class TestOutcome:
     file: str
     #: `Class::test`, or empty for the file as a whole.
     name: str
-    status: Status = "passed"
+    status: TestStatus = "passed"
     reason: str = ""
     details: str = ""
     seconds: float = 0.0
-    findings: list[Finding] = field(default_factory=list)
+    findings: list[StrictFinding] = field(default_factory=list)
     routed_calls: int = 0
 
     @property
@@ -61,7 +61,7 @@ class Started(NamedTuple):
     name: str
 
 
-class Request(NamedTuple):
+class RoutedCall(NamedTuple):
     """A call for the backend. Its tensors, and then its results, are in the file at `path`."""
 
     call: Call
@@ -72,7 +72,7 @@ class Request(NamedTuple):
     wrt: tuple[str, ...] = ()
 
 
-class Reply(NamedTuple):
+class RoutedReply(NamedTuple):
     status: Literal["done", "unsupported", "raised", "wrong"]
     message: str = ""
     #: The built-in exception that the kernel's own derives from.

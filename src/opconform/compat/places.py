@@ -13,7 +13,7 @@ from types import FrameType
 import torch
 
 import opconform
-from opconform.compat.model import Place
+from opconform.compat.model import SourceLine
 
 _LIBRARIES = tuple(os.path.dirname(str(module.__file__)) + os.sep for module in (os, torch, opconform))
 _INSTALLED = {"site-packages", "dist-packages"}
@@ -27,14 +27,14 @@ def is_users(file: str) -> bool:
     return file in given_names or not (file.startswith(("<", *_LIBRARIES)) or _INSTALLED & set(Path(file).parts))
 
 
-def place_at(file: str, line: int | None) -> Place:
-    return Place(given_names.get(file, file), line or 1)
+def place_at(file: str, line: int | None) -> SourceLine:
+    return SourceLine(given_names.get(file, file), line or 1)
 
 
-def here() -> Place:
+def here() -> SourceLine:
     """The innermost line of the user's code. A thread that has none works for the main thread's."""
     frame = _users_frame(sys._getframe(1)) or _users_frame(sys._current_frames().get(main_thread().ident or 0))
-    return place_at(frame.f_code.co_filename, frame.f_lineno) if frame else Place("?", 0)
+    return place_at(frame.f_code.co_filename, frame.f_lineno) if frame else SourceLine("?", 0)
 
 
 def _users_frame(frame: FrameType | None) -> FrameType | None:

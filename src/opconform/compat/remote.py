@@ -12,7 +12,7 @@ from opconform.backends import clock
 from opconform.backends.base import Backend, Fallback, Unsupported
 from opconform.cases.model import GRADIENT, Call, Grad
 from opconform.cases.vocabulary import NPU_FORMATS
-from opconform.compat.model import Reply, Request
+from opconform.compat.model import RoutedCall, RoutedReply
 from opconform.engine.kept import KeptResults, fetch_plain
 from opconform.engine.referees import referee_for
 from opconform.engine.settings import CheckSettings
@@ -34,7 +34,7 @@ class _Malformed(Exception):
     pass
 
 
-def serve(backend: Backend, settings: CheckSettings, request: Request) -> Reply:
+def serve(backend: Backend, settings: CheckSettings, request: RoutedCall) -> RoutedReply:
     buffers = torch.load(request.path, weights_only=True)
     use_threads(call_cost(request.call).large)
     clock.start()
@@ -44,16 +44,16 @@ def serve(backend: Backend, settings: CheckSettings, request: Request) -> Reply:
         with backend.running(call):
             results = _run(backend, settings, call, request, buffers)
     except (NotImplementedError, Fallback) as error:
-        return Reply("unsupported", str(error)[:300] or f"its {request.call.op} raised NotImplementedError")
+        return RoutedReply("unsupported", str(error)[:300] or f"its {request.call.op} raised NotImplementedError")
     except _Malformed as error:
-        return Reply("wrong", str(error))
+        return RoutedReply("wrong", str(error))
     except Exception as error:
         kind = next((kind for kind in _KINDS if isinstance(error, kind)), RuntimeError)
-        return Reply("raised", str(error) if type(error) is kind else describe_error(error), kind.__name__)
+        return RoutedReply("raised", str(error) if type(error) is kind else describe_error(error), kind.__name__)
     finally:
         clock.stop()
     torch.save(results, request.path)
-    return Reply("done")
+    return RoutedReply("done")
 
 
 def _supported(backend: Backend, call: Call) -> Call:
@@ -91,7 +91,7 @@ def _kept_results(backend: Backend) -> KeptResults:
 
 
 def _run(
-    backend: Backend, settings: CheckSettings, call: Call, request: Request, buffers: dict[str, Tensor]
+    backend: Backend, settings: CheckSettings, call: Call, request: RoutedCall, buffers: dict[str, Tensor]
 ) -> list[Tensor]:
     placed = {name: backend.place(buffer) for name, buffer in buffers.items()}
     tensors = {name: placed[name].as_strided(*view).detach() for name, view in request.views.items()}

@@ -8,7 +8,7 @@ from itertools import groupby
 from textwrap import indent
 from xml.etree.ElementTree import Element, SubElement, tostring
 
-from opconform.compat.model import Finding, Outcome
+from opconform.compat.model import StrictFinding, TestOutcome
 from opconform.reports.text import SIMULATED, plural, printable
 
 MARKS = {"passed": ".", "failed": "F", "skipped": "s"}
@@ -16,11 +16,11 @@ JUNIT_START = b"<?xml version='1.0' encoding='utf-8'?>\n<testsuites"
 
 
 @dataclass
-class Report:
+class TestReport:
     simulated: bool
     routed_to: str | None
     strict: bool
-    outcomes: list[Outcome] = field(default_factory=list)
+    outcomes: list[TestOutcome] = field(default_factory=list)
     interrupted: bool = False
 
     @property
@@ -56,7 +56,10 @@ class Report:
         elsewhere = sum(each.status == "passed" and not each.routed_calls for each in self.outcomes)
         if self.routed_to and elsewhere:
             lines.append(f"Of the passed tests, {elsewhere} sent no call to {self.routed_to}.")
-        lines += [SIMULATED] * self.simulated + ["Interrupted."] * self.interrupted
+        if self.simulated:
+            lines.append(SIMULATED)
+        if self.interrupted:
+            lines.append("Interrupted.")
         totals = ", ".join(f"{self.counts[status]} {status}" for status in MARKS)
         findings = f", {plural(self.finding_count, 'strict finding')}" if self.strict else ""
         return printable("\n".join([*lines, f"{totals}{findings} in {seconds:.1f} s"]))
@@ -68,9 +71,10 @@ class Report:
             outcomes = list(group)
             suite = SubElement(root, "testsuite", _totals(outcomes), name=printable(file))
             properties = SubElement(suite, "properties")
-            for name, value in (("simulated", SIMULATED * self.simulated), ("backend", self.routed_to)):
-                if value:
-                    SubElement(properties, "property", name=name, value=printable(value))
+            if self.simulated:
+                SubElement(properties, "property", name="simulated", value=printable(SIMULATED))
+            if self.routed_to:
+                SubElement(properties, "property", name="backend", value=printable(self.routed_to))
             suite.extend(map(_testcase, outcomes))
         if not self.counts["failed"] and not self.finding_count and (reason := self._why_no_verdict()):
             root.set("errors", "1")
@@ -79,23 +83,23 @@ class Report:
         return tostring(root, "utf-8", xml_declaration=True)
 
 
-def _finding(finding: Finding) -> str:
+def _finding(finding: StrictFinding) -> str:
     return f"{finding.place}: {finding.kind}: {finding.message}"
 
 
-def _tag(outcome: Outcome) -> str | None:
+def _tag(outcome: TestOutcome) -> str | None:
     if outcome.status == "failed" or outcome.findings:
         return "failure"
     return "skipped" if outcome.status == "skipped" else None
 
 
-def _totals(outcomes: list[Outcome]) -> dict[str, str]:
+def _totals(outcomes: list[TestOutcome]) -> dict[str, str]:
     tags = Counter(map(_tag, outcomes))
     counts = {"tests": len(outcomes), "failures": tags["failure"], "errors": 0, "skipped": tags["skipped"]}
     return {**{name: str(count) for name, count in counts.items()}, "time": f"{sum(o.seconds for o in outcomes):.3f}"}
 
 
-def _testcase(outcome: Outcome) -> Element:
+def _testcase(outcome: TestOutcome) -> Element:
     classes = outcome.name.partition("[")[0].split("::")[:-1]  # a parameter may hold "::" too
     owner, name = "::".join([outcome.file, *classes]), outcome.name.split("::", len(classes))[-1] or outcome.file
     case = Element("testcase", classname=printable(owner), name=printable(name), time=f"{outcome.seconds:.3f}")

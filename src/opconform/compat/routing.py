@@ -15,7 +15,7 @@ from torch import Tensor
 
 from opconform.cases.model import GRADIENT, Arguments, Call
 from opconform.cases.vocabulary import NPU_FORMATS
-from opconform.compat.model import Reply, Request
+from opconform.compat.model import RoutedCall, RoutedReply
 from opconform.compat.values import in_families, tensors_in
 from opconform.errors import CaseError
 from opconform.intercept import describe_call
@@ -81,8 +81,8 @@ class Router:
         views = {name: (tuple(tensor.shape), tensor.stride()) for name, tensor in tensors.items()}
         with self._lock:
             torch.save({name: _flat(tensor) for name, tensor in tensors.items()}, self._path)
-            self._pipe.send(Request(call, self._path, views, wrt))
-            reply: Reply = self._pipe.recv()
+            self._pipe.send(RoutedCall(call, self._path, views, wrt))
+            reply: RoutedReply = self._pipe.recv()
             results = torch.load(self._path, weights_only=True) if reply.status == "done" else []
             os.unlink(self._path)
         if reply.status == "unsupported":
@@ -114,7 +114,8 @@ class _Routed(torch.autograd.Function):
         wrt = tuple(name for name, needed in zip(tensors, ctx.needs_input_grad[3:]) if needed)
         with unobserved():
             gradients = router.gradients(call, on_npu, tensors, wrt, gradient)
-        return None, None, None, *map(dict(zip(wrt, gradients)).get, tensors)
+        by_name = dict(zip(wrt, gradients))
+        return None, None, None, *(by_name.get(name) for name in tensors)
 
 
 def _format(tensor: Tensor) -> str:

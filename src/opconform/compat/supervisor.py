@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from opconform.backends.hardware import ascend_without_torch_npu, instead_of_simulating
-from opconform.compat.model import Collected, Job, Outcome, Reply, Request, Started
+from opconform.compat.model import Collected, RoutedCall, RoutedReply, Started, TestOptions, TestOutcome
 from opconform.engine.child import TICK, Child, Lost, run_errand
 from opconform.engine.messages import Errand, Ready, Refusal
 from opconform.engine.settings import CheckSettings
@@ -40,7 +40,7 @@ class Supervisor:
             raise UsageError(f"opconform test runs on one device; write npu or npu:0, not {backend}")
         else:
             npu = self._real_npu(required=keeps_operators)
-        self.job = Job(npu, None if keeps_operators else backend, strict, keyword)
+        self.job = TestOptions(npu, None if keeps_operators else backend, strict, keyword)
 
     def _real_npu(self, *, required: bool) -> int | None:
         """`required` says that the NPU is what is tested, so that the simulated one is no stand-in for a broken one."""
@@ -78,13 +78,13 @@ class Supervisor:
     def _patient(self) -> CheckSettings:
         return replace(self.settings, timeout=CheckSettings().timeout)
 
-    def run_file(self, file: Path) -> Generator[Outcome, None, None]:
+    def run_file(self, file: Path) -> Generator[TestOutcome, None, None]:
         """After a crash or a hang, a fresh process goes on with the next test."""
         done: set[str] = set()
         while (yield from self._attempt(file, done)):
             pass
 
-    def _attempt(self, file: Path, done: set[str]) -> Generator[Outcome, None, bool]:
+    def _attempt(self, file: Path, done: set[str]) -> Generator[TestOutcome, None, bool]:
         """Returns whether tests remain."""
         remaining: set[str] = set()
         current, began = "", time.monotonic()
@@ -94,7 +94,7 @@ class Supervisor:
             child.send(Errand("opconform.compat.host:run_file", (self.job, str(file), done, theirs, scratch)))
             try:
                 while (message := _next_message(child, ours)) is not None:
-                    if isinstance(message, Request):
+                    if isinstance(message, RoutedCall):
                         ours.send(self._relay(message))
                     elif isinstance(message, Refusal):
                         raise UsageError(message.reason)
@@ -102,7 +102,7 @@ class Supervisor:
                         remaining = set(message.names)
                     elif isinstance(message, Started):
                         current, began = message.name, time.monotonic()
-                    elif isinstance(message, Outcome):
+                    elif isinstance(message, TestOutcome):
                         done.add(message.name)
                         current = ""
                         yield message
@@ -115,7 +115,7 @@ class Supervisor:
                 how = "crash: the process died during a call of the backend"
         reason, _, details = how.partition("; its last output:\n")
         done.add(current)
-        yield Outcome(str(file), current, "failed", reason, details, time.monotonic() - began)
+        yield TestOutcome(str(file), current, "failed", reason, details, time.monotonic() - began)
         return bool(current and remaining - done)
 
     def _backend_worker(self) -> Child:
@@ -128,7 +128,7 @@ class Supervisor:
             self._worker.close()
             self._worker = None
 
-    def _relay(self, request: Request) -> Reply:
+    def _relay(self, request: RoutedCall) -> RoutedReply:
         try:
             reply = self._backend_worker().ask(Errand("opconform.compat.remote:serve", (request,)))
         except Lost as lost:
@@ -136,7 +136,7 @@ class Supervisor:
             message = f"backend {self.job.routed_to}, in {request.call}: {lost}"
             raise Lost(message, hung=lost.hung, in_reference=False) from None
         if isinstance(reply, Refusal):
-            reply = Reply("wrong", reply.reason)
+            reply = RoutedReply("wrong", reply.reason)
         if reply.status == "raised":  # device errors are sticky
             self._close_backend()
         return reply

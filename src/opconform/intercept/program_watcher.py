@@ -31,8 +31,11 @@ from opconform.numerics.precision import HALVES
 
 #: They give up their fused inference path, and so round differently, under any function mode.
 _FUSED = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
-_FUSED_PARTS = (*_FUSED, nn.Linear, nn.modules.linear.NonDynamicallyQuantizableLinear, nn.LayerNorm, nn.Dropout)
-_FUSED_PARTS += (nn.ModuleList, nn.ReLU, nn.GELU)  # type: ignore[assignment]
+_FUSED_PARTS = (
+    *_FUSED,
+    *(nn.Linear, nn.modules.linear.NonDynamicallyQuantizableLinear, nn.LayerNorm, nn.Dropout),
+    *(nn.ModuleList, nn.ReLU, nn.GELU),
+)
 
 _PROCESSES = "any calls in the processes that the program started; use opconform.capture() inside them"
 _THREADS = "any calls in the threads that started before the capture"

@@ -89,7 +89,9 @@ def _role(code: CodeType) -> str | None:
 def _role_in(file: str, name: str) -> str | None:
     if is_users(file):
         return "checks" if _checking_lines(file) else None
-    return "assertion" if _ASSERTION.fullmatch(name) else "predicate" if name in _PREDICATES else None
+    if _ASSERTION.fullmatch(name):
+        return "assertion"
+    return "predicate" if name in _PREDICATES else None
 
 
 def _nodes(file: str) -> Iterator[ast.AST]:

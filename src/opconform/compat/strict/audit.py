@@ -18,11 +18,11 @@ from torch import Tensor
 
 from opconform.cases.model import Arguments
 from opconform.compat import blanks, places
-from opconform.compat.model import Finding, Place
+from opconform.compat.model import SourceLine, StrictFinding
 from opconform.compat.strict.assertions import Listener, listening
 from opconform.compat.strict.bounds import JudgedCall, run_tapped
 from opconform.compat.strict.comparisons import ARRAYS, Comparisons, holds_values, is_sequence
-from opconform.compat.strict.inputs import Inputs
+from opconform.compat.strict.inputs import InputAudit
 from opconform.compat.strict.provenance import Provenance, origins_of
 from opconform.compat.values import in_backward, in_families, is_on_npu, tensors_in
 from opconform.engine.referee import Referee
@@ -39,21 +39,21 @@ _READS = (*_COMPARISONS, "item", "tolist", "numpy", "__array__", "__bool__", "__
 
 
 @dataclass
-class _Record:
-    """One test's doings."""
+class _TestRecord:
+    """What one test did."""
 
     comparisons: Comparisons
     #: Findings by the bounds, which stand even if the test fails.
-    wrong: list[Finding] = field(default_factory=list)
-    inputs: Inputs = field(default_factory=Inputs)
-    weak_checks: list[Finding] = field(default_factory=list)
+    wrong: list[StrictFinding] = field(default_factory=list)
+    inputs: InputAudit = field(default_factory=InputAudit)
+    weak_checks: list[StrictFinding] = field(default_factory=list)
     checks: bool = False
     #: Whether a check was given values, or a truth value that may stand for some.
     asserts_values: bool = False
     asserts_truth: bool = False
     reads_values: bool = False
     #: The first call of an operator on the device, and whether any value came back from there.
-    first_call: tuple[Place, str] | None = None
+    first_call: tuple[SourceLine, str] | None = None
     reads_device: bool = False
     #: The numbers of its operators' results.
     results: set[int] = field(default_factory=set)
@@ -65,7 +65,7 @@ class Audit(Listener):
     def __init__(self, settings: CheckSettings, *, on_hardware: bool, referee: Referee | None = None) -> None:
         self._settings, self._on_hardware, self._referee = settings, on_hardware, referee or Referee()
         self._provenance = Provenance(lambda left, right: self._record.comparisons.add_if_agreeing(left, right))
-        self._record = _Record(Comparisons(self._provenance))
+        self._record = _TestRecord(Comparisons(self._provenance))
         self._judging = threading.RLock()
         self._backward_passes: list[tuple[JudgedCall, Tensor, dict[str, Tensor]]] = []
         blanks.watch_numpy()
@@ -83,7 +83,8 @@ class Audit(Listener):
         if judged:
             with self._judging:
                 record, number = self._record, max(origins_of(result), default=-1)
-                record.wrong += filter(None, [judged.forward(result)])
+                if finding := judged.forward(result):
+                    record.wrong.append(finding)
                 record.first_call = record.first_call or (judged.place, op)
                 record.results.add(number)
                 record.inputs.forward(judged, number)
@@ -111,7 +112,8 @@ class Audit(Listener):
         with self._judging:
             while self._backward_passes and not in_backward():
                 judged, incoming, gradients = self._backward_passes.pop(0)
-                self._record.wrong += filter(None, [judged.backward(incoming, gradients)])
+                if finding := judged.backward(incoming, gradients):
+                    self._record.wrong.append(finding)
                 self._record.inputs.backward(judged, incoming)
                 self._record.runs_backward = True
 
@@ -127,7 +129,7 @@ class Audit(Listener):
             provenance.read |= origins_of(operands)
         elif operands and not on_device and isinstance(target, Tensor) and target.grad_fn:
             record.reads_device = True  # its gradient comes back to the CPU unseen
-        if provenance.resting:
+        if provenance.in_assertion:
             return result
         record.reads_values |= name in _READS
         if isinstance(result, np.ndarray) and origins_of(operands):
@@ -150,7 +152,7 @@ class Audit(Listener):
         return name in _COMPARISONS
 
     def inside(self, within: bool) -> None:
-        self._provenance.resting = within
+        self._provenance.in_assertion = within
 
     def statement(self) -> None:
         self._record.checks = self._record.asserts_truth = True
@@ -158,12 +160,17 @@ class Audit(Listener):
     def predicate(self, name: str, arguments: list[Any]) -> None:
         self._record.reads_values = True
         self._provenance.read |= origins_of(arguments)
-        if len(arguments) > 1:
-            comparisons = self._record.comparisons
-            (comparisons.add_if_agreeing if all(map(origins_of, arguments[:2])) else comparisons.add)(*arguments[:2])
+        if len(arguments) < 2:
+            return
+        left, right = arguments[:2]
+        if origins_of(left) and origins_of(right):
+            self._record.comparisons.add_if_agreeing(left, right)
+        else:
+            self._record.comparisons.add(left, right)
 
     def assertion(self, name: str, arguments: list[Any]) -> None:
-        record, subjects = self._record, [] if _ASSERTS_IDENTITY.fullmatch(name) else arguments[:2]
+        record = self._record
+        subjects = [] if _ASSERTS_IDENTITY.fullmatch(name) else arguments[:2]
         record.checks = True
         self._provenance.read |= origins_of(subjects)
         record.asserts_values |= "gradcheck" in name or any(map(holds_values, subjects))
@@ -188,17 +195,17 @@ class Audit(Listener):
                 self._compare(name, *pair)
 
     def _weak_check(self, kind: str, message: str) -> None:
-        self._record.weak_checks.append(Finding(places.here(), kind, message))
+        self._record.weak_checks.append(StrictFinding(places.here(), kind, message))
 
-    def take_findings(self, test: Any, *, passed: bool) -> list[Finding]:
+    def take_findings(self, test: Any, *, passed: bool) -> list[StrictFinding]:
         """At the end of a test: one finding of each kind for each line."""
         self._judge_backward_passes()
-        record, self._record = self._record, _Record(Comparisons(self._provenance))
+        record, self._record = self._record, _TestRecord(Comparisons(self._provenance))
         findings = record.wrong + (self._weaknesses(record, test) if passed else [])
         firsts = {(each.place, each.kind): each for each in reversed(findings)}
         return [each for each in dict.fromkeys(findings) if firsts[each.place, each.kind] == each]
 
-    def _weaknesses(self, record: _Record, test: Any) -> list[Finding]:
+    def _weaknesses(self, record: _TestRecord, test: Any) -> list[StrictFinding]:
         findings = list(record.weak_checks)
         if record.asserts_values or (record.asserts_truth and record.reads_values):
             findings += record.inputs.findings(self._provenance.read)
@@ -206,13 +213,13 @@ class Audit(Listener):
         if record.first_call and record.asserts_values and not (record.reads_device or findings):
             place, op = record.first_call
             message = f"the test compares nothing from the device: the result of {op} is never read"
-            findings.append(Finding(place, "no comparison", message))
+            findings.append(StrictFinding(place, "no comparison", message))
         if (on_cpu := record.comparisons.both_on_cpu) and not (record.comparisons.has_others or findings):
             is_dropped = record.results and not (record.results & self._provenance.vouched or record.runs_backward)
             if record.checks and (is_dropped or not record.reads_device):
                 message = "the test compares nothing from the device: both sides were computed on the CPU"
-                findings.append(Finding(on_cpu, "no comparison", message))
+                findings.append(StrictFinding(on_cpu, "no comparison", message))
         if not record.checks and (code := getattr(inspect.unwrap(test), "__code__", None)):
             place = places.place_at(code.co_filename, code.co_firstlineno)
-            findings.append(Finding(place, "no comparison", "the test compares nothing: no assertion ran"))
+            findings.append(StrictFinding(place, "no comparison", "the test compares nothing: no assertion ran"))
         return findings

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from opconform.backends import clock
 from opconform.cases.model import GRADIENT, Arguments, Call, Grad
-from opconform.compat.model import Finding, Place
+from opconform.compat.model import SourceLine, StrictFinding
 from opconform.compat.values import tensors_in
 from opconform.engine.child import HARNESS_SECONDS
 from opconform.engine.judge import Judge
@@ -38,22 +38,23 @@ OnBackward = Callable[[Tensor, dict[str, Tensor]], None]
 class JudgedCall:
     """Raises `CaseError` for a call that no case line can hold."""
 
-    def __init__(self, op: str, args: Arguments, settings: CheckSettings, referee: Referee, place: Place) -> None:
+    def __init__(self, op: str, args: Arguments, settings: CheckSettings, referee: Referee, place: SourceLine) -> None:
         self.call, self.place, self._settings, self._referee = describe_call(op, args), place, settings, referee
         #: Copies from before the call, since the test may change its tensors later.
         self.inputs = {name: _fetch(args[name]) for name in self.call.tensors}
 
-    def forward(self, result: Any) -> Finding | None:
+    def forward(self, result: Any) -> StrictFinding | None:
         return self._judge(dict(zip((OUTPUT, INDICES), map(_fetch, tensors_in(result)))), None)
 
-    def backward(self, incoming: Tensor, gradients: dict[str, Tensor]) -> Finding | None:
+    def backward(self, incoming: Tensor, gradients: dict[str, Tensor]) -> StrictFinding | None:
         return self._judge(gradients, incoming)
 
-    def _judge(self, results: dict[str, Tensor], incoming: Tensor | None) -> Finding | None:
+    def _judge(self, results: dict[str, Tensor], incoming: Tensor | None) -> StrictFinding | None:
         wrt = () if incoming is None else tuple(results)
         call = replace_call(self.call, grad=Grad(wrt=wrt)) if wrt else self.call
         tensors = {**self.inputs, **{_RESULT + name: each for name, each in results.items()}}
-        tensors |= {} if incoming is None else {GRADIENT: incoming}
+        if incoming is not None:
+            tensors[GRADIENT] = incoming
         try:
             with _off_the_tests_clock():
                 verdict = self._referee.run(f"{__name__}:judge_call", call, self._settings, tensors=tensors)
@@ -62,7 +63,7 @@ class JudgedCall:
         if not verdict.status.fails:
             return None
         worst = f"; worst {describe_worst(verdict.worst)}" if verdict.worst else ""
-        return Finding(self.place, str(verdict.status), f"{call}: {verdict.reason}{worst}")
+        return StrictFinding(self.place, str(verdict.status), f"{call}: {verdict.reason}{worst}")
 
 
 def judge_call(_: Referee, call: Call, settings: CheckSettings, /, **tensors: Tensor) -> Verdict:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from opconform.compat import places
-from opconform.compat.model import Finding, Place
+from opconform.compat.model import SourceLine, StrictFinding
 from opconform.compat.strict.provenance import Origins, Provenance, is_reference, origins_of
 from opconform.simulator.internals import unobserved
 
@@ -20,15 +20,15 @@ _AGREEMENT = 0.02  # of the largest element: a few roundings in bfloat16
 
 
 class Comparisons:
-    """Of one test."""
+    """The comparisons that one test made."""
 
     def __init__(self, provenance: Provenance) -> None:
         self._provenance = provenance
-        self._both_on_device: list[tuple[Place, Origins, Origins]] = []
+        self._both_on_device: list[tuple[SourceLine, Origins, Origins]] = []
         #: Whether it compared arrays of which neither is known to come from the device.
         self._lost_track = False
         #: The first comparison of two references, and whether any other values may have been compared.
-        self.both_on_cpu: Place | None = None
+        self.both_on_cpu: SourceLine | None = None
         self.has_others = False
 
     def add(self, left: Any, right: Any) -> None:
@@ -49,11 +49,13 @@ class Comparisons:
             self.add(left, right)
         return agreeing
 
-    def findings(self) -> list[Finding]:
+    def findings(self) -> list[StrictFinding]:
+        if self._lost_track:
+            return []
         message = "the device is compared with itself: both sides are its results, so a shared fault passes"
         return [
-            Finding(place, "self-comparison", message)
-            for place, left, right in ([] if self._lost_track else self._both_on_device)
+            StrictFinding(place, "self-comparison", message)
+            for place, left, right in self._both_on_device
             if self._provenance.vouched.isdisjoint((max(left), max(right)))
             and (left != right or max(left) in self._provenance.ours)
         ]

@@ -5,18 +5,18 @@ from __future__ import annotations
 from torch import Tensor
 
 from opconform.compat import blanks
-from opconform.compat.model import Finding
+from opconform.compat.model import StrictFinding
 from opconform.compat.strict.bounds import JudgedCall
 from opconform.compat.values import in_backward
 
 
-class Inputs:
-    """Of one test's calls."""
+class InputAudit:
+    """Looks at the inputs of one test's calls."""
 
     def __init__(self) -> None:
         #: Each with the number of the call's result, or None for one that a gradient went through.
-        self._uninitialised: list[tuple[Finding, int | None]] = []
-        self._constant: dict[str, Finding] = {}
+        self._uninitialised: list[tuple[StrictFinding, int | None]] = []
+        self._constant: dict[str, StrictFinding] = {}
         #: Operators that were given varied values at least once.
         self._varied: set[str] = set()
         self._numbers: set[int] = set()
@@ -33,7 +33,7 @@ class Inputs:
             return
         message = f"every element of {op}'s {name} is {values.flatten()[0].item():g}"
         message += ", so a kernel that reads the wrong elements passes"
-        self._constant.setdefault(op, Finding(judged.place, "constant input", message))
+        self._constant.setdefault(op, StrictFinding(judged.place, "constant input", message))
 
     def backward(self, judged: JudgedCall, incoming: Tensor) -> None:
         self._holds_uninitialised(judged, judged.inputs, None)
@@ -44,11 +44,11 @@ class Inputs:
         for name, values in operands.items():
             if made := blanks.made_at(values):
                 message = f"{judged.call.op}'s {name} is empty memory, made at {made} and never written"
-                self._uninitialised.append((Finding(judged.place, "uninitialised input", message), number))
+                self._uninitialised.append((StrictFinding(judged.place, "uninitialised input", message), number))
                 return True
         return False
 
-    def findings(self, read: set[int]) -> list[Finding]:
+    def findings(self, read: set[int]) -> list[StrictFinding]:
         """A call whose result the test ignores, while it reads others, is a warm-up and may have any input."""
         warm_ups = self._numbers - read if self._numbers & read else set()
         uninitialised = [finding for finding, number in self._uninitialised if number not in warm_ups]

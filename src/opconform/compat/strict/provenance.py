@@ -34,13 +34,13 @@ _TO_PYTHON = ("item", "tolist", "__bool__", "__float__", "__int__")
 _ANCESTORS_KEPT = 256
 
 
-class _Thread(threading.local):
-    resting = False
+class _ThreadState(threading.local):
+    in_assertion = False
 
 
 class Provenance:
     def __init__(self, on_comparison: Callable[[Any, Any], bool] = lambda left, right: False) -> None:
-        self._numbers, self._thread = count(), _Thread()
+        self._numbers, self._thread = count(), _ThreadState()
         self._names: dict[int, str] = {}
         #: Hears of NumPy's `==` and `-` between two results of the device, and says if it is a comparison.
         self.on_comparison = on_comparison
@@ -52,13 +52,13 @@ class Provenance:
         self.ours: set[int] = set()
 
     @property
-    def resting(self) -> bool:
+    def in_assertion(self) -> bool:
         """Set while this thread runs an assertion, whose own arithmetic vouches for nothing."""
-        return self._thread.resting
+        return self._thread.in_assertion
 
-    @resting.setter
-    def resting(self, resting: bool) -> None:
-        self._thread.resting = resting
+    @in_assertion.setter
+    def in_assertion(self, in_assertion: bool) -> None:
+        self._thread.in_assertion = in_assertion
 
     def follow(self, name: str, operands: list[Tensor], result: Any, *, ours: bool) -> Any:
         """Mark what a torch call returned, and return it."""
@@ -102,7 +102,8 @@ class Provenance:
         ancestors, number = sorted(inherited), next(self._numbers)
         self._names[number] = name
         self.read.update(ancestors[:-_ANCESTORS_KEPT])
-        self.ours.update([number] if ours else [])
+        if ours:
+            self.ours.add(number)
         return frozenset([*ancestors[-_ANCESTORS_KEPT:], number])
 
     def is_one_sided(self, left: Origins, right: Origins) -> bool:
@@ -152,7 +153,7 @@ class _Traced(np.ndarray):
             self.opconform_origins, self.provenance = source.opconform_origins, source.provenance
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
-        if self.provenance and not self.provenance.resting:
+        if self.provenance and not self.provenance.in_assertion:
             function, operands = context[:2] if context else (None, ())
             pairs_results = function in (np.equal, np.subtract) and all(map(origins_of, operands[:2]))
             if not (pairs_results and self.provenance.on_comparison(*operands[:2])):
