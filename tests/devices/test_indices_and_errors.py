@@ -65,7 +65,7 @@ def test_queued_errors_are_told_apart_by_their_last_lines():
     assert cause(stride) == cause(again) != cause(groups)
     pattern = telling_pattern(stride, 300)
     assert is_like(pattern, again) and not is_like(pattern, groups)
-    assert "stride 64 is too large" in Result("", Status.ERROR, stride).synopsis[:200]
+    assert "stride 64 is too large" in Result(Status.ERROR, stride).synopsis[:200]
 
 
 def test_a_very_long_error_keeps_its_end():

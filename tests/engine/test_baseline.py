@@ -95,7 +95,7 @@ def test_pytest_xfails_what_is_inherited(folder, baseline):
     assert b"2 failed, 2 passed, 2 xfailed" in done.stdout
 
 
-GROSS = Result("c", Status.WRONG, "", Symptom.VALUES, "input", Worst((0,), 3.0, 1.0, 0.01), 5, 1000, error=0.7)
+GROSS = Result(Status.WRONG, "", Symptom.VALUES, "input", Worst((0,), 3.0, 1.0, 0.01), 5, 1000, error=0.7)
 
 
 @pytest.mark.parametrize(
@@ -107,7 +107,7 @@ GROSS = Result("c", Status.WRONG, "", Symptom.VALUES, "input", Worst((0,), 3.0, 
         replace(GROSS, error=0.001),
         replace(GROSS, also=["weight"]),
         replace(GROSS, tensor="output", also=["input"]),
-        Result("c", Status.CRASH),
+        Result(Status.CRASH),
     ],
     ids=["wider", "larger", "nan", "slight", "another gradient", "the output too", "crash"],
 )

@@ -21,7 +21,7 @@ from opconform.engine.referee import Referee, Referees, Rejection, host_tensors
 from opconform.engine.referee_process import RefereeLost
 from opconform.engine.refusals import is_out_of_memory, judge_refusal
 from opconform.engine.settings import CheckSettings
-from opconform.engine.verdict import Stop, Verdict, wrong
+from opconform.engine.verdict import Stop, raised, wrong
 from opconform.errors import CaseError, describe_error
 from opconform.ops.base import INDICES, OUTPUT
 from opconform.results.model import Result, Status, Symptom
@@ -36,7 +36,6 @@ REPEATED_WORK = 400_000
 #: With this many times a case's tensors free on the device, running out of memory is the kernel's fault.
 AMPLE = 1000
 NO_BACKWARD = "no backward pass: the output is right, but autograd does not track it"
-_FAILURE_FIELDS = ("symptom", "tensor", "also", "worst", "error", "wrong", "elements", "possible_cause")
 
 
 def check_case(case: Case, backend: Backend, settings: CheckSettings, referees: Referees | None = None) -> Result:
@@ -50,7 +49,7 @@ class _Run(NamedTuple):
     #: On the CPU.
     results: Results
     #: Why its backward pass is missing.
-    no_backward: Verdict | None
+    no_backward: Result | None
     #: The input that its output is a view of.
     viewed: str | None
 
@@ -75,7 +74,7 @@ class CaseCheck:
         self._kept = KeptResults(backend)
 
     def run(self) -> Result:
-        closeness, outcome, at = 0.0, Verdict(), 0
+        closeness, outcome, at = 0.0, Result(Status.PASS), 0
         for position, call in enumerate(self.case.calls):
             self._position, self._attempt, self._inputs = position, 0, {}
             referee = self._referees(call.op)
@@ -85,9 +84,9 @@ class CaseCheck:
             except Stop as stop:
                 verdict = stop.verdict
             except CaseError as error:
-                verdict = Verdict(Status.INVALID, str(error))
+                verdict = Result(Status.INVALID, str(error))
             except RefereeLost as lost:
-                verdict, self.spent = Verdict(Status.INVALID, f"the CPU reference cannot run this case: {lost}"), True
+                verdict, self.spent = Result(Status.INVALID, f"the CPU reference cannot run this case: {lost}"), True
             closeness = max(closeness, verdict.closeness or 0)
             if verdict.status.fails and was_declined:
                 self.if_spoilt = self._result(outcome, at, closeness)
@@ -98,13 +97,13 @@ class CaseCheck:
         self.troubled |= outcome.status.fails
         return self._result(outcome, at, closeness)
 
-    def _result(self, verdict: Verdict, position: int, closeness: float) -> Result:
+    def _result(self, verdict: Result, position: int, closeness: float) -> Result:
         calls = len(self.case.calls)
         details: dict[str, Any] = {"formats": self._formats or None}
         if self._seconds:
             details["device_seconds"] = round(sum(self._seconds.values()), 6)
         if verdict.status is Status.PASS:
-            return Result.of(self.case, verdict.status, closeness=round(closeness, 3), **details)
+            return verdict.about(self.case, closeness=round(closeness, 3), **details)
         reason = verdict.reason
         if verdict.status.fails and self._attempt and not self.out_of_memory:
             cause = "" if verdict.symptom is Symptom.OVERWRITTEN else ": it depends on luck or on earlier runs"
@@ -113,10 +112,9 @@ class CaseCheck:
         if calls > 1 and verdict.status is not Status.UNDECIDED:
             reason = f"call {position + 1} of {calls}: {reason}"
             details["call"] = position + 1 if position else None
-        details.update({name: getattr(verdict, name) for name in _FAILURE_FIELDS})
-        return Result.of(self.case, verdict.status, reason, **details)
+        return verdict.about(self.case, reason=reason, **details)
 
-    def _check_call(self, call: Call, referee: Referee) -> Verdict:
+    def _check_call(self, call: Call, referee: Referee) -> Result:
         try:
             self.backend.require(call)
         except Exception as error:
@@ -129,7 +127,7 @@ class CaseCheck:
             return self._check_rejection(call, hosts, rejection)
         forms = forms_of({name: hosts[name].values for name in call.tensors}, output_shape)
         runs = max(call.repeat, self.settings.repeat if cost.work <= REPEATED_WORK else 1)
-        verdict, judged, no_backward, odd_indices = Verdict(), None, None, None
+        verdict, judged, no_backward, odd_indices = Result(Status.PASS), None, None, None
         for attempt in range(runs):
             self._attempt = attempt
             more = attempt + 1 < runs or self._position + 1 < len(self.case.calls)
@@ -200,7 +198,7 @@ class CaseCheck:
         for name, tensor in live.items():
             self._kept.keep(source, name, tensor, values[name], inputs)
 
-    def _forward_and_backward(self, call: Call, forms: Forms, large: bool) -> tuple[Results, Verdict | None]:
+    def _forward_and_backward(self, call: Call, forms: Forms, large: bool) -> tuple[Results, Result | None]:
         backend, no_backward = self.backend, None
         arguments = {**call.args, **{name: self._inputs[name].tensor for name in call.tensors}}
         wrt = call.differentiated if GRADIENT in self._inputs else ()
@@ -213,12 +211,12 @@ class CaseCheck:
             with torch.set_grad_enabled(bool(leaves)):  # a forward call is inference, which has paths of its own
                 live = _named(backend.run(call, arguments), call, forms)
             if leaves and not live[OUTPUT].requires_grad:
-                no_backward = Verdict(Status.UNSUPPORTED, NO_BACKWARD)
+                no_backward = Result(Status.UNSUPPORTED, NO_BACKWARD, lacks_backward=True)
             elif leaves:
                 try:
                     live.update(_gradients(live[OUTPUT], leaves, self._inputs[GRADIENT].tensor))
                 except NotImplementedError as error:
-                    no_backward = self._raised(error)
+                    no_backward = replace(self._raised(error), lacks_backward=True)
             backend.synchronize()
             seconds = time.perf_counter() - clock.untimed_seconds - began
         finally:
@@ -226,7 +224,7 @@ class CaseCheck:
         self._seconds[self._position] = min(seconds, self._seconds.get(self._position, seconds))
         return live, no_backward
 
-    def _check_rejection(self, call: Call, hosts: dict[str, HostTensor], cpu: Rejection) -> Verdict:
+    def _check_rejection(self, call: Call, hosts: dict[str, HostTensor], cpu: Rejection) -> Result:
         backend, called = self.backend, False
         clock.start(backend.compile_seconds(call))
         try:
@@ -244,7 +242,7 @@ class CaseCheck:
             clock.stop()
         return wrong(Symptom.ACCEPTED, f"it did not raise, as the CPU does ({cpu.text})")
 
-    def _raised(self, error: Exception) -> Verdict:
+    def _raised(self, error: Exception) -> Result:
         """The backend raised while it was at work."""
         self.troubled = True
         self.out_of_memory = is_out_of_memory(error) and not self._has_ample_room()
@@ -257,14 +255,14 @@ class CaseCheck:
         except Exception:
             return False
 
-    def _verdict_on(self, error: Exception) -> Verdict:
-        text = describe_error(error)
+    def _verdict_on(self, error: Exception) -> Result:
         if isinstance(error, Fallback):
             self.spent = error.once
-            return Verdict(Status.FALLBACK, str(error))
+            return Result(Status.FALLBACK, str(error))
         if isinstance(error, NotImplementedError):
-            return Verdict(Status.UNSUPPORTED, text.partition(": ")[2][:300] or "the kernel raised NotImplementedError")
-        return Verdict(Status.ERROR, text)
+            message = describe_error(error).partition(": ")[2][:300]
+            return Result(Status.UNSUPPORTED, message or "the kernel raised NotImplementedError")
+        return raised(error)
 
 
 def _named(returned: Any, call: Call, forms: Forms) -> Results:

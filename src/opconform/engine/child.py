@@ -67,8 +67,9 @@ def warm_up(*modules: str, backward: bool = False) -> None:
 class Lost(Exception):
     """The worker died or hung. The message says how."""
 
-    def __init__(self, message: str, hung: bool = False, in_reference: bool = False) -> None:
-        super().__init__(message)
+    def __init__(self, message: str, hung: bool = False, in_reference: bool = False, last_output: str = "") -> None:
+        super().__init__(_with_output(message, last_output))
+        self.message, self.last_output = message, last_output
         self.hung = hung
         #: No kernel had yet run in the case.
         self.in_reference = in_reference
@@ -175,11 +176,10 @@ class Child:
             how = _SERVER_DIED
         size = os.fstat(self._log).st_size
         output = os.pread(self._log, LOG_TAIL, max(size - LOG_TAIL, 0)).decode(errors="replace")
-        if words := _last_words(output):
-            how += f"; its last output:\n{words}"
+        words = _last_words(output)
         if self.ready is None:
-            return BackendUnavailable(f"{self._label()} failed to start: {how}")
-        lost = Lost(how, hung=hung_for is not None, in_reference=not self._cells[clock.TOUCHED])
+            return BackendUnavailable(f"{self._label()} failed to start: {_with_output(how, words)}")
+        lost = Lost(how, hung=hung_for is not None, in_reference=not self._cells[clock.TOUCHED], last_output=words)
         lost.spoilt = bool(self._cells[clock.TESTING])
         # A worker that has grown is killed for the memory that its kernels leak.
         lost.from_outside = is_orphan or (code is not None and -code in _SENT_BY_OTHERS and not self._vitals.has_grown)
@@ -203,6 +203,10 @@ class Child:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _with_output(message: str, last_output: str) -> str:
+    return f"{message}; its last output:\n{last_output}" if last_output else message
 
 
 def _last_words(output: str) -> str:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from opconform.engine.settings import CheckSettings
-from opconform.engine.verdict import Stop, Verdict, wrong
+from opconform.engine.verdict import Stop, wrong
 from opconform.errors import describe_error
 from opconform.numerics.allowances import HALF_ACCUMULATE, HALF_COMPUTE, MEANINGS, TF32
 from opconform.numerics.compare import Comparison, Mismatch, compare, largest
@@ -20,7 +20,7 @@ from opconform.numerics.precision import HALVES, precision_for
 from opconform.numerics.rtol import RtolTally
 from opconform.ops.base import INDICES, OUTPUT, Expectations, Op, Operands
 from opconform.ops.blocks import Block, Index
-from opconform.results.model import Status, Symptom, Worst, result_label
+from opconform.results.model import Result, Status, Symptom, Worst, result_label
 from opconform.tensors.threads import map_blocks
 
 Results = dict[str, Tensor]
@@ -50,12 +50,12 @@ def expect(op: Op, operands: Operands) -> Expectations:
         raise Stop(refusal(error)) from None
 
 
-def refusal(error: Exception) -> Verdict:
+def refusal(error: Exception) -> Result:
     text = describe_error(error, 500)
     if isinstance(error, MemoryError) or "allocate memory" in text:
-        return Verdict(Status.SKIPPED, f"the reference ran out of memory: {text}")
+        return Result(Status.SKIPPED, f"the reference ran out of memory: {text}")
     advice = "correct the case, or wrap it in rejects(...) if the backend must raise too"
-    return Verdict(Status.INVALID, f"the CPU rejects this call ({text}); {advice}")
+    return Result(Status.INVALID, f"the CPU rejects this call ({text}); {advice}")
 
 
 def forms_of(tensors: dict[str, Tensor], output_shape: tuple[int, ...]) -> Forms:
@@ -65,7 +65,7 @@ def forms_of(tensors: dict[str, Tensor], output_shape: tuple[int, ...]) -> Forms
     return {INDICES: Form(torch.int64, output_shape), **forms, OUTPUT: output}
 
 
-def check_form(forms: Forms, name: str, got: Tensor) -> Verdict | None:
+def check_form(forms: Forms, name: str, got: Tensor) -> Result | None:
     dtype, shape = forms[name]
     if got.dtype != dtype:
         return wrong(Symptom.DTYPE, f"{result_label(name)}: dtype {got.dtype}, expected {dtype}", name)
@@ -99,14 +99,17 @@ class Judge:
         if not op.uses_matmul:
             self.allowed -= {TF32}
         self._whole = _Piece(self, operands)
+        #: The tensors behind the last verdict's worst element. A call that is judged in blocks keeps none.
+        self.mismatch: Mismatch | None = None
 
     @lazy
     def output_shape(self) -> tuple[int, ...]:
         shape = self.op.spec.output_shape(self.operands.args) if self.in_blocks else None
         return tuple(self._whole.expectations[OUTPUT].exact.shape) if shape is None else shape
 
-    def verdict(self, results: Results) -> Verdict:
+    def verdict(self, results: Results) -> Result:
         """`results` holds the output, any indices, and any gradients by their tensors' names, all on the CPU."""
+        self.mismatch = None
         forms = forms_of(self.operands.tensors, self.output_shape)
         for name, got in results.items():
             if failure := check_form(forms, name, got):
@@ -118,7 +121,8 @@ class Judge:
         else:
             judged = map_blocks(lambda block: self._judge_block(block, results), self._blocks())
             parts = [part for some in judged for part in some]
-        return _summary(parts, results)
+        verdict, self.mismatch = _summary(parts, results)
+        return verdict
 
     def _blocks(self) -> Iterable[Block]:
         if not self.in_blocks or 0 in self.output_shape or self.op.spec.output_shape(self.operands.args) is None:
@@ -146,7 +150,7 @@ class Judge:
         parts = [piece.judge(name, results[name][index], index) for name, index in places.items()]
         return [replace(part, mismatch=None) for part in parts]  # its tensors would add up to the whole
 
-    def _by_rtol(self, results: Results) -> Verdict:
+    def _by_rtol(self, results: Results) -> Result:
         tallies = {name: RtolTally(self.settings.prec, self.settings.prec16) for name in results}
         worst: dict[str, tuple[float, Worst]] = {}
         outliers, errors, undecided = dict.fromkeys(results, 0), dict.fromkeys(results, 0.0), None
@@ -169,14 +173,14 @@ class Judge:
         for name, tally in tallies.items():
             if failure := tally.failure():
                 if undecided:
-                    return Verdict(Status.UNDECIDED, undecided)
+                    return Result(Status.UNDECIDED, undecided)
                 verdict = wrong(Symptom.VALUES, f"{result_label(name)}: {failure}", name)
                 element = worst[name][1] if name in worst else None
                 elements, error = results[name].numel(), errors[name] or None
                 return replace(verdict, worst=element, wrong=outliers[name], elements=elements, error=error)
         if any(tally.is_vacuous() for tally in tallies.values()):
-            return Verdict(Status.UNDECIDED, "on values this small, the rule would pass an all-zero result too")
-        return Verdict()
+            return Result(Status.UNDECIDED, "on values this small, the rule would pass an all-zero result too")
+        return Result(Status.PASS)
 
 
 class _Piece:
@@ -277,13 +281,14 @@ def _worst(mismatch: Mismatch, index: Index) -> tuple[float, Worst]:
     return excess[at].item(), Worst(tuple(a + b for a, b in zip(at, corner)), *numbers)
 
 
-def _summary(parts: list[_Part], results: Results) -> Verdict:
+def _summary(parts: list[_Part], results: Results) -> tuple[Result, Mismatch | None]:
+    """The verdict, and the tensors behind its worst element."""
     failed = [part for part in parts if part.wrong]
     if not failed:
         undecided = next((part.undecided for part in parts if part.undecided), None)
         if undecided:
-            return Verdict(Status.UNDECIDED, undecided)
-        return Verdict(closeness=max(part.closeness for part in parts))
+            return Result(Status.UNDECIDED, undecided), None
+        return Result(Status.PASS, closeness=max(part.closeness for part in parts)), None
     # A plain error outranks an imprecise one, and the forward result its gradients.
     name = min(failed, key=lambda part: (part.explained_by is not None, list(results).index(part.name))).name
     also, error = sorted({part.name for part in failed} - {name}), max(part.error for part in failed)
@@ -298,6 +303,17 @@ def _summary(parts: list[_Part], results: Results) -> Verdict:
     status = Status.IMPRECISE if kind else Status.WRONG
     symptom = Symptom.STATISTICS if statistic else Symptom.VALUES
     cause = causes.pop() if len(causes) == 1 and not kind else None
-    return Verdict(
-        status, reason, symptom, name, worst.worst, count, elements, also or None, error, None, worst.mismatch, cause
+    verdict = Result(
+        status,
+        reason,
+        symptom,
+        name,
+        worst=worst.worst,
+        wrong=count,
+        elements=elements,
+        also=also or None,
+        error=error,
+        precision=kind,
+        possible_cause=cause,
     )
+    return verdict, worst.mismatch

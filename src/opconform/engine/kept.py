@@ -9,8 +9,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from opconform.backends.base import Backend
-from opconform.engine.verdict import Verdict, wrong
-from opconform.results.model import Symptom, result_label
+from opconform.engine.verdict import wrong
+from opconform.results.model import Result, Symptom, result_label
 from opconform.tensors.raw import Extent, overlap, same_bits
 
 #: How many tensors are held at once, which is the longest ring of buffers that shows.
@@ -43,7 +43,7 @@ class KeptResults:
         if extent is not None and not any(overlap(extent, each) for each in inputs):
             self._held.append(_Held(source, name, tensor, extent, values))
 
-    def damage(self, results: Collection[Tensor]) -> Verdict | None:
+    def damage(self, results: Collection[Tensor]) -> Result | None:
         """What the run that gave `results` did to the held ones."""
         extents = list(map(Extent.of, results)) if self._held else []
         for age, held in enumerate(reversed(self._held)):

@@ -6,8 +6,8 @@ from torch import Tensor
 
 from opconform.backends.base import Backend, Unsupported
 from opconform.cases.vocabulary import NPU_FORMATS
-from opconform.engine.verdict import Verdict, wrong
-from opconform.results.model import Symptom
+from opconform.engine.verdict import wrong
+from opconform.results.model import Result, Symptom
 from opconform.tensors.buffers import HostTensor, checksum
 from opconform.tensors.raw import Extent, same_bits
 
@@ -48,7 +48,7 @@ class Placed:
     def _current_form(self) -> tuple[object, ...]:
         return self.tensor.shape, self.tensor.stride(), self.tensor.dtype
 
-    def damage(self, name: str) -> Verdict | None:
+    def damage(self, name: str) -> Result | None:
         if self._current_form() != self._form:
             return wrong(Symptom.MUTATION, f"the kernel changed the shape, strides or dtype of its {name}", name)
         if self._checksum is not None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import pkgutil
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -13,12 +12,12 @@ from torch import Tensor
 from opconform.cases.model import GRADIENT, Call, Shape
 from opconform.engine.judge import Judge, Results, refusal
 from opconform.engine.settings import CheckSettings
-from opconform.engine.verdict import Stop, Verdict
+from opconform.engine.verdict import Stop
 from opconform.errors import describe_error
 from opconform.numerics.compare import Mismatch
 from opconform.ops.base import Operands
 from opconform.ops.registry import OPS
-from opconform.results.model import Status
+from opconform.results.model import Result, Status
 from opconform.tensors.buffers import Allocator, HostTensor, make_tensor
 from opconform.tensors.raw import Extent, overlap
 from opconform.tensors.values import is_finite, is_spread, tensor_seed
@@ -77,10 +76,10 @@ class Referee:
         vars(self).pop("_judge", None)
         self.mismatch = None
 
-    def verdict(self, results: Results) -> Verdict:
+    def verdict(self, results: Results) -> Result:
         verdict = self._judge.verdict(results)
-        self.mismatch = verdict.mismatch
-        return replace(verdict, mismatch=None) if verdict.mismatch else verdict
+        self.mismatch = self._judge.mismatch
+        return verdict
 
     def _on_cpu(self) -> tuple[Any, list[Tensor]]:
         """torch's result and inputs. Those are contiguous: its kernels for other layouts refuse some valid calls."""
@@ -93,7 +92,7 @@ class Referee:
             self._on_cpu()
         except Exception as error:
             return Rejection(type(error).__name__, describe_error(error, 300))
-        raise Stop(Verdict(Status.INVALID, "the CPU accepts this call; remove the rejects(...) around it"))
+        raise Stop(Result(Status.INVALID, "the CPU accepts this call; remove the rejects(...) around it"))
 
     def check_cpu_accepts(self) -> None:
         """A large case meets the reference only after the kernel, and the kernel must not be blamed for a bad case."""

@@ -25,10 +25,10 @@ from opconform.engine.machine import describe_exit
 from opconform.engine.referee import Prepared, Referee
 from opconform.engine.settings import CheckSettings
 from opconform.engine.threads import use_threads
-from opconform.engine.verdict import Stop, Verdict
+from opconform.engine.verdict import Stop
 from opconform.errors import UsageError, describe_error
 from opconform.ops.blocks import Index
-from opconform.results.model import Status
+from opconform.results.model import Result, Status
 
 _START = (
     "import sys; sys.path[:] = sys.argv[2:]; import opconform.engine.preload; "
@@ -113,13 +113,13 @@ class RefereeProcess(Referee):
             self._large = False
             self._ask("release")
 
-    def verdict(self, results: Results) -> Verdict:
+    def verdict(self, results: Results) -> Result:
         if self._large:
             self._large_results = results
             answer, _ = self._ask("verdict", {name: (each.dtype, each.shape) for name, each in results.items()})
         else:
             answer, _ = self._ask("verdict", tensors=results)
-        return answer if isinstance(answer, Verdict) else Verdict(closeness=answer)
+        return answer if isinstance(answer, Result) else Result(Status.PASS, closeness=answer)
 
     def check_cpu_accepts(self) -> None:
         self._ask("check_cpu_accepts")
@@ -177,7 +177,7 @@ class _Server:
         buffers, *rest = self._referee.prepare(call, position, self._settings, large)
         return rest, buffers
 
-    def _verdict(self, results: Results, large_forms: dict[str, Any] | None = None) -> Verdict | float | None:
+    def _verdict(self, results: Results, large_forms: dict[str, Any] | None = None) -> Result | float | None:
         """A pass goes by its closeness alone."""
         if large_forms:
             results = cast(

@@ -14,9 +14,8 @@ from opconform.engine.referee import Prepared, Referee
 from opconform.engine.referee_process import RefereeProcess
 from opconform.engine.settings import CheckSettings
 from opconform.engine.tampering import Changes, fingerprint
-from opconform.engine.verdict import Verdict
 from opconform.numerics.lazy import lazy
-from opconform.results.model import Status
+from opconform.results.model import Result, Status
 from opconform.specs.registry import BUILT_IN
 
 #: These load no code but torch's and ours, and so cannot touch a reference in their own process.
@@ -56,6 +55,6 @@ class _ImportingReferee(Referee):
         self._doubt = self._changes.doubt(call, position, settings)
         return super().prepare(call, position, settings, large)
 
-    def verdict(self, results: Results) -> Verdict:
+    def verdict(self, results: Results) -> Result:
         verdict = super().verdict(results)
-        return Verdict(Status.UNDECIDED, self._doubt) if self._doubt and verdict.status is Status.PASS else verdict
+        return Result(Status.UNDECIDED, self._doubt) if self._doubt and verdict.status is Status.PASS else verdict

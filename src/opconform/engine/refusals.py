@@ -8,9 +8,9 @@ import re
 import torch
 
 from opconform.engine.referee import Rejection
-from opconform.engine.verdict import Verdict
+from opconform.engine.verdict import raised
 from opconform.errors import describe_error
-from opconform.results.model import Status
+from opconform.results.model import Result, Status
 
 #: No argument causes these, whoever raises them.
 _BUGS = (NameError, AttributeError, ImportError, SyntaxError, RecursionError, MemoryError, OSError, SystemError)
@@ -19,18 +19,16 @@ _ACCIDENTS = (KeyError, ArithmeticError, StopIteration)
 _NO_MEMORY = re.compile(r"\b(CUDA|HIP|NPU|XPU|MPS)\b[\w :]{0,16} out of memory|_STATUS_ALLOC_FAILED|\bEL0004\b")
 
 
-def judge_refusal(error: Exception, cpu: Rejection) -> Verdict:
+def judge_refusal(error: Exception, cpu: Rejection) -> Result:
     """The verdict on a `rejects(...)` call for which the kernel raised `error`."""
     if type(error).__name__ == cpu.kind:
-        return Verdict()
+        return Result(Status.PASS)
     meant = _is_from_a_raise_statement(error)
     if isinstance(error, _BUGS) or (isinstance(error, TypeError) and not meant):
-        return Verdict(
-            Status.ERROR, f"{describe_error(error)}\nThat is a bug in the kernel, and no refusal of the call"
-        )
+        return raised(error, "\nThat is a bug in the kernel, and no refusal of the call")
     if isinstance(error, _ACCIDENTS) and not meant:
-        return Verdict(Status.UNDECIDED, f"it met a {type(error).__name__}, which may be a refusal or a bug")
-    return Verdict()
+        return Result(Status.UNDECIDED, f"it met a {type(error).__name__}, which may be a refusal or a bug")
+    return Result(Status.PASS)
 
 
 def is_out_of_memory(error: Exception) -> bool:

@@ -196,7 +196,8 @@ class Seat:
         else:
             # An earlier case may have spoilt the process. If this one passes alone, the crash is put down to the pair.
             pair = Case((*previous.case().calls, *case.calls))
-            self._gets_another_chance(Result.of(pair, Status.CRASH, f"{lost}\n{STRAY_CRASH}", worker=self.child.name))
+            crash = Result.of(pair, Status.CRASH, f"{lost}\n{STRAY_CRASH}", message=lost.message, is_stray_crash=True)
+            self._gets_another_chance(replace(crash, worker=self.child.name))
             self.vacate()
 
     def check(self, task: Task, timeout: float, fresh: bool) -> Result:
@@ -254,4 +255,4 @@ class Seat:
 def _result_of_loss(case: Case, lost: Lost) -> Result:
     if lost.in_reference:
         return Result.of(case, Status.INVALID, f"the CPU reference cannot run this case: {lost}")
-    return Result.of(case, Status.TIMEOUT if lost.hung else Status.CRASH, str(lost))
+    return Result.of(case, Status.TIMEOUT if lost.hung else Status.CRASH, str(lost), message=lost.message)

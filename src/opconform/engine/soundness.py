@@ -88,7 +88,7 @@ class Soundness:
         if case.last.op in self._canaries or result.symptom is not None or is_large:
             return True
         again = self._check(case)
-        return again.status is result.status and cause(again.reason or "") == cause(result.reason or "")
+        return again.status is result.status and cause(again.message) == cause(result.message)
 
     def _kernels_work(self, model: Call, trials: Mapping[str, Case | None]) -> bool:
         op = model.op

@@ -173,7 +173,7 @@ class _Worker:
         except Exception as error:
             traceback.print_exc()
             reason = f"the result could not be judged: {describe_error(error)}"
-            return Reply(Result.of(case, Status.ERROR, reason), spent=True)
+            return Reply(Result.of(case, Status.ERROR, reason, exception=type(error).__name__), spent=True)
         self.soundness.note(case, result, troubled=check.troubled)
         if check.if_spoilt is not None and not self.soundness.holds(trials):
             return Reply(check.if_spoilt, spent=True)

@@ -71,9 +71,14 @@ class Pattern:
             return False
         if self.symptoms is not None and result.symptom not in self.symptoms:
             return False
-        if self.messages and result.symptom is None and not any(is_like(m, result.reason or "") for m in self.messages):
+        if self.messages and result.symptom is None and not self._has_message(result):
             return False
         return self.max_error is None or result.symptom is None or self._holds_values(result)
+
+    def _has_message(self, result: Result) -> bool:
+        """A pattern may also be about what only the whole reason has, such as a crashed process's last output."""
+        texts = {result.message, result.reason or ""}
+        return any(is_like(pattern, text) for pattern in self.messages or () for text in texts)
 
     def _holds_values(self, result: Result) -> bool:
         if result.symptom not in OF_VALUES:

@@ -117,7 +117,7 @@ def _kind(result: Result) -> Hashable:
         return "values"
     if result.status is not Status.ERROR:
         return result.status, result.symptom
-    words = [word for word in gist(result.reason or "").split() if re.fullmatch(r"[A-Za-z]+[:,;]?", word)]
+    words = [word for word in gist(result.message).split() if re.fullmatch(r"[A-Za-z]+[:,;]?", word)]
     return tuple(word for word in words if word.rstrip(":,;") not in SPECS)[:4]
 
 
@@ -137,7 +137,7 @@ def _reason(region: Region, failures: Sequence[Result]) -> str:
         typical = sorted(each.relative_error for each in failures)[len(failures) // 2]
         what += f", typically by {100 * typical:.2g}%" if typical < 0.5 else ", grossly"
     else:
-        what = gist(first.headline if first.reason else str(first.status))[:REASON_LENGTH]
+        what = gist(first.message.partition("\n")[0] or str(first.status))[:REASON_LENGTH]
     needs = "; ".join(f"{name} {_in_words(condition)}" for name, condition in region.conditions.items())
     ops = ", ".join(region.ops) if len(region.ops) <= 4 else f"{len(region.ops)} operators"
     return f"{ops}: {what}" + f"; with {needs}" * bool(needs)

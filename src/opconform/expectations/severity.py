@@ -97,7 +97,7 @@ def _rounded_up(error: float) -> float:
 
 
 def _messages(failures: Sequence[Result]) -> list[str]:
-    texts = {telling_pattern(each.reason or "", MESSAGE_LENGTH) for each in failures}
+    texts = {telling_pattern(each.message, MESSAGE_LENGTH) for each in failures}
     if len(texts) <= MOST_MESSAGES:
         return sorted(texts)
     if len({len(text.split()) for text in texts}) == 1:

@@ -122,7 +122,7 @@ def _print_unchecked(console: Console, summary: Summary) -> None:
     for op, coverage in sorted(summary.coverage.items()):
         for (status, reason), count in coverage.unchecked.items():
             if status not in (Status.INVALID, Status.SKIPPED):
-                general = reason.removesuffix(f" {op}") if reason.endswith(f"function {op}") else reason
+                general = reason.removesuffix(f" {op}")
                 groups.setdefault((status, general.partition("\n")[0] or "other reasons"), Counter())[op] += count
     ranked = sorted(groups.items(), key=lambda group: -group[1].total())
     for (status, reason), ops in ranked[:UNCHECKED_LINES]:

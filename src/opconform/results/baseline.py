@@ -29,8 +29,8 @@ def is_shared(ours: Result, theirs: Result) -> bool:
     if (ours.status, ours.symptom, ours.tensor) != (theirs.status, theirs.symptom, theirs.tensor):
         return False
     if ours.status is Status.ERROR:
-        return cause(ours.reason or "") == cause(theirs.reason or "")
-    return ours.symptom not in (Symptom.SHAPE, Symptom.DTYPE) or ours.reason == theirs.reason
+        return cause(ours.message) == cause(theirs.message)
+    return ours.symptom not in (Symptom.SHAPE, Symptom.DTYPE) or ours.message == theirs.message
 
 
 def _tensors(result: Result) -> set[str | None]:

@@ -120,7 +120,7 @@ def _was_lost(old: Before, new: Result) -> bool:
         return False
     # A backend without a backward pass fails a grad(...) case while its forward pass is wrong, and then declines it.
     forward_only = old.failure is not None and new.backward and not old.failure.tried_backward
-    return not (forward_only and (new.reason or "").count("backward pass"))
+    return not (forward_only and new.lacks_backward)
 
 
 def _is_much_worse(old: Result, new: Result) -> bool:
@@ -137,7 +137,7 @@ def _is_much_worse(old: Result, new: Result) -> bool:
         spread = (old.symptom, old.tensor) == (new.symptom, new.tensor) and now >= before
         return spread and (new.wrong or 0) >= max(WORSE_FACTOR * (old.wrong or 0), MANY_WRONG)
     if old.status is new.status is Status.ERROR:
-        return gist(old.reason or "") != gist(new.reason or "")
+        return gist(old.message) != gist(new.message)
     if old.status in (Status.CRASH, Status.TIMEOUT) or new.status is Status.IMPRECISE:
         return False
     return (old.status, old.symptom) != (new.status, new.symptom)

@@ -7,7 +7,6 @@ import re
 from opconform.cases.vocabulary import DTYPE_SPELLINGS
 from opconform.specs import SPECS
 
-_OUR_WORDS = re.compile(r"^call \d+ of \d+: |, on run \d+ of the same call.*$", re.DOTALL)
 #: A status code is kept, since it may be all that tells one error from another.
 _NUMBER = re.compile(
     r"(?P<code>(?:code|status|errno|error)(?: is)?[ :=]*-?\d+)"
@@ -32,40 +31,40 @@ _BOILERPLATE = re.compile(
 _CANN_REASON = re.compile(r"\bE[A-Z\d]\d{4}\b")
 
 
-def telling_lines(reason: str) -> list[str]:
+def telling_lines(message: str) -> list[str]:
     """An exception's lines without the boilerplate. The first has its type, and any reason of CANN's comes next."""
-    first, *rest = [" ".join(line.split()) for line in _BOILERPLATE.sub("", reason).split("\n")]
+    first, *rest = [" ".join(line.split()) for line in _BOILERPLATE.sub("", message).split("\n")]
     rest = [line for line in rest if line.strip(".")]
     return [first, *sorted(rest, key=lambda line: not _CANN_REASON.search(line))]
 
 
-def gist(reason: str) -> str:
+def gist(message: str) -> str:
     """On one line, with `#` for each number or list of numbers. It holds no `*`, which patterns use."""
-    text = " ".join(_OUR_WORDS.sub("", reason).replace("*", "#").split())
+    text = " ".join(message.replace("*", "#").split())
     return _NUMBERS.sub("#", _NUMBER.sub(lambda match: match["code"] or "#", text))
 
 
-def cause(reason: str) -> str:
+def cause(message: str) -> str:
     """The gist's words, without those that one fault changes with the operator, the dtype or the machine."""
-    words = _WORD.findall(gist("\n".join(telling_lines(_OUR_WORDS.sub("", reason)))).lower())
+    words = _WORD.findall(gist("\n".join(telling_lines(message))).lower())
     kept = [word for word in words if not (word in SPECS or word in DTYPE_SPELLINGS or _VARYING.fullmatch(word))]
     return " ".join(kept[:CAUSE_WORDS])
 
 
-def telling_pattern(reason: str, length: int) -> str:
+def telling_pattern(message: str, length: int) -> str:
     """What `is_like` takes for errors of this cause, in about `length` characters at most."""
-    text = gist(reason)
+    text = gist(message)
     if len(text) <= length:
         return text
-    if coded := _CANN_REASON.search(reason):
-        words = _BOILERPLATE.split(reason[coded.end() :].partition("\n")[0])[-1]
+    if coded := _CANN_REASON.search(message):
+        words = _BOILERPLATE.split(message[coded.end() :].partition("\n")[0])[-1]
         return f"{text.partition(':')[0]}: * {coded[0]}*{gist(words)[:length]} *"
     return text[:length].rsplit(" ", 1)[0] + " *"
 
 
-def is_like(pattern: str, reason: str) -> bool:
+def is_like(pattern: str, message: str) -> bool:
     """`pattern` is an error's whole text, in which `*` stands for anything."""
-    text, (first, *rest) = gist(reason), map(gist, pattern.split("*"))
+    text, (first, *rest) = gist(message), map(gist, pattern.split("*"))
     if not rest or not text.startswith(first):
         return text == first
     position = len(first)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from opconform.results.harm import Harm, error_size
+from opconform.results.migration import migrate
 from opconform.results.model import Result, Status
 
 NOT_EXPLAINED = "not explained"
@@ -78,8 +79,8 @@ class Finding:
     def from_json(cls, data: dict[str, Any]) -> Finding:
         """Raises KeyError, TypeError or ValueError for an object that is no finding."""
         finding = cls(**{each.name: data[each.name] for each in fields(cls) if each.name in data})
-        finding.result = Result.from_json(data["result"])
-        finding.worst_result = Result.from_json(data["worst_result"]) if data.get("worst_result") else None
+        finding.result = migrate(Result.from_json(data["result"]))
+        finding.worst_result = migrate(Result.from_json(data["worst_result"])) if data.get("worst_result") else None
         finding.picture = Picture(**data["picture"]) if data.get("picture") else None
         grids = (finding.picture.got, finding.picture.expected, finding.picture.excess) if finding.picture else ()
         for value in (cell for grid in grids for row in grid for cell in row):

@@ -15,6 +15,7 @@ from filelock import FileLock, Timeout
 
 from opconform.errors import UsageError
 from opconform.results.findings import Finding
+from opconform.results.migration import migrate
 from opconform.results.model import Result
 from opconform.results.run_info import FORMAT_VERSION, TOOL, RunInfo
 
@@ -62,7 +63,7 @@ class ResultsFolder:
                     if damaged:
                         raise UsageError(f"{path}:{damaged}: this line is not a result; the file is damaged")
                     try:
-                        result = Result.from_json(json.loads(line))
+                        result = migrate(Result.from_json(json.loads(line)))
                     except (ValueError, TypeError, KeyError, AttributeError):
                         damaged = number
                     else:

@@ -206,7 +206,7 @@ def _same_fault(one: Finding, other: Finding) -> bool:
         return (one.precision, one.result.status) == (other.precision, other.result.status)
     kinds = [(f.result.op, f.result.status, f.result.symptom, f.result.tensor, f.explained) for f in (one, other)]
     explanations = [(sorted(f.needs), sorted(f.irrelevant), f.where, f.looks) for f in (one, other)]
-    if one.result.status is Status.ERROR and cause(one.result.reason or "") != cause(other.result.reason or ""):
+    if one.result.status is Status.ERROR and cause(one.result.message) != cause(other.result.message):
         return False
     return kinds[0] == kinds[1] and (one.case == other.case or (bool(one.needs) and explanations[0] == explanations[1]))
 

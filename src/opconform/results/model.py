@@ -1,9 +1,9 @@
-"""The outcome of one case: a line of `results.jsonl`."""
+"""What was found of one case: a line of `results.jsonl`."""
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from enum import Enum
 from typing import Any
 
@@ -13,9 +13,9 @@ from opconform.results.error_text import telling_lines
 #: Results go by these names, and each gradient by the name of its tensor.
 OUTPUT = "output"
 INDICES = "indices"
-#: Ends the reason of a crash that its case does not repeat.
+#: Tells the reader of a crash that its case does not repeat it.
 STRAY_CRASH = "The last case does not fail alone: the crash depends on luck, or on this worker's earlier cases"
-#: Ends the reason of an error for lack of device memory that its case does not repeat.
+#: Tells the reader of an error for lack of device memory that its case does not repeat it.
 LEAK = "The case passes in a new process: this worker's earlier cases left memory in use"
 
 
@@ -53,7 +53,11 @@ FAILURES = frozenset({Status.IMPRECISE, Status.WRONG, Status.ERROR, Status.CRASH
 
 
 class Symptom(str, Enum):
-    """The way in which a result is `wrong` or `imprecise`."""
+    """The way in which a result is `wrong` or `imprecise`.
+
+    The values are stored in results and expectations files, so none may be renamed. A new one ranks as a wrong result
+    unless `harm.py` says otherwise, and `triage/script_checks.py` needs a way to show it.
+    """
 
     VALUES = "values"
     STATISTICS = "statistics"  # each element is within its bound, but not all of them together
@@ -90,8 +94,11 @@ class Worst:
 
 @dataclass
 class Result:
-    case: str
+    """What was found of a case. The judge makes one for each call, which has no `case` until `about` gives it one."""
+
+    case: str = field(default="", kw_only=True)
     status: Status
+    #: All that a reader is told. Code takes its facts from the other fields, and never from this text.
     reason: str | None = None
     symptom: Symptom | None = None
     #: The tensor at fault: "output", "indices", or an argument's name for its gradient or for a mutation.
@@ -128,21 +135,38 @@ class Result:
     inherited: bool = False
     #: A lower precision that can cause this `wrong` result, though the error is too large or too sparse to be sure.
     possible_cause: str | None = None
+    #: What went wrong, without what `reason` goes on to say about the call, the run or the process. It starts out as
+    #: `reason`, and stays as it is when that is added to.
+    message: str = ""
+    #: For an `imprecise` result: the lower precision that explains it, as `--allow` names it.
+    precision: str | None = None
+    #: For an `error`: the name of the exception's type.
+    exception: str | None = None
+    #: For a `crash`: whether the last case passed when it ran again alone.
+    is_stray_crash: bool = False
+    #: For a case that was not checked: whether the backend ran the forward pass, and declined only the backward one.
+    lacks_backward: bool = False
+
+    def __post_init__(self) -> None:
+        self.message = self.message or self.reason or ""
 
     @classmethod
     def of(cls, case: Case, status: Status, reason: str | None = None, **details: Any) -> Result:
+        return cls(status, reason, **details).about(case)
+
+    def about(self, case: Case, **changes: Any) -> Result:
+        """A copy that names the case, and has the facts of its last call."""
         call = case.last
         layouts = [tensor.layout for tensor in call.tensors.values()] + ([call.grad.layout] if call.grad else [])
-        return cls(
-            case.id,
-            status,
-            reason,
+        return replace(
+            self,
+            case=case.id,
             op=call.op,
             dtype=call.input.dtype,
             layout=next((layout for layout in layouts if layout != "contiguous"), "contiguous"),
             mode=" ".join(value for value in call.args.values() if isinstance(value, str)) or None,
             backward=call.grad is not None,
-            **details,
+            **changes,
         )
 
     @property
@@ -150,14 +174,13 @@ class Result:
         return self.status.fails and self.known is None and not self.inherited
 
     @property
-    def headline(self) -> str:
-        """The reason's first line, without a lost process's last output."""
-        return (self.reason or "").split("\n")[0].split("; its last")[0]
-
-    @property
     def synopsis(self) -> str:
         """One line. Of an exception's text it has the part that names the cause, wherever that stands."""
-        return " ".join(telling_lines(self.reason or "")) if self.status is Status.ERROR else self.headline
+        if self.status is Status.ERROR:
+            return " ".join(telling_lines(self.reason or ""))
+        if self.status in (Status.CRASH, Status.TIMEOUT):
+            return self.message
+        return (self.reason or "").partition("\n")[0]
 
     @property
     def has_odd_indices(self) -> bool:
@@ -165,15 +188,9 @@ class Result:
         return self.tensor == INDICES and self.symptom in (Symptom.DTYPE, Symptom.SHAPE)
 
     @property
-    def is_stray_crash(self) -> bool:
-        return self.status is Status.CRASH and (self.reason or "").endswith(STRAY_CRASH)
-
-    @property
-    def precision(self) -> str | None:
-        """For an imprecise result, what `--allow` takes to accept it."""
-        if self.status is not Status.IMPRECISE:
-            return None
-        return (self.reason or "").partition("--allow ")[2].partition(")")[0] or None
+    def lower_precision(self) -> str | None:
+        """The lower precision that explains this failure, or may."""
+        return self.precision or self.possible_cause
 
     @property
     def relative_error(self) -> float:
@@ -198,6 +215,8 @@ class Result:
     def to_json(self) -> dict[str, Any]:
         """Strict JSON: NaN and the infinities are spelled as strings."""
         data = {name: value for name, value in vars(self).items() if value is not None and value is not False}
+        if self.message in ("", self.reason):
+            del data["message"]
         if self.worst is not None:
             data["worst"] = {name: _spelled(value) for name, value in vars(self.worst).items()}
         if self.error is not None:
@@ -207,7 +226,7 @@ class Result:
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Result:
         """Raises KeyError, TypeError or ValueError for an object that is no result. Unknown keys are ignored."""
-        result = cls(**{name: value for name, value in data.items() if name in _FIELDS})
+        result = cls(**{name: value for name, value in data.items() if name in _FIELDS} | {"case": data["case"]})
         for name, value in data.items():
             if name in _TYPES and not isinstance(value, _TYPES[name]):
                 raise TypeError(f"`{name}` has the wrong type")
@@ -222,9 +241,9 @@ class Result:
         return result
 
 
-_FIELDS = {field.name for field in fields(Result)}
+_FIELDS = {each.name for each in fields(Result)}
 _TYPES: dict[str, Any] = {
-    **dict.fromkeys(("case", "op", "dtype", "layout"), str),
+    **dict.fromkeys(("case", "op", "dtype", "layout", "message"), str),
     **dict.fromkeys(("reason", "tensor", "mode", "origin", "worker", "known", "possible_cause"), str | None),
     **dict.fromkeys(("wrong", "elements", "call", "attempt"), int | None),
     **dict.fromkeys(("closeness", "device_seconds"), int | float | None),
@@ -237,7 +256,9 @@ _TYPES: dict[str, Any] = {
 def too_large_for_the_device(result: Result) -> Result:
     """What becomes of the error of a case that ran out of memory with the device to itself."""
     reason = f"too large for the device: {result.synopsis[:300]}"
-    return replace(result, status=Status.SKIPPED, reason=reason, call=None, attempt=None)
+    return replace(
+        result, status=Status.SKIPPED, reason=reason, message=reason, call=None, attempt=None, exception=None
+    )
 
 
 def _spelled(value: Any) -> Any:

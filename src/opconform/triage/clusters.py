@@ -44,10 +44,6 @@ class Failure:
         return self.rest or self
 
     @property
-    def lower_precision(self) -> str | None:
-        return self.result.precision or self.result.possible_cause
-
-    @property
     def may_need_history(self) -> bool:
         return len(self.case.calls) > 1 or self.result.attempt is not None
 

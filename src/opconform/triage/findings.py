@@ -205,7 +205,10 @@ def _fails_in_a_new_process(probe: Probe, source: str, case: Case, result: Resul
 
 def _is_its_failure(outcome: object, result: Result) -> bool:
     if result.status is Status.ERROR:
-        return isinstance(outcome, str) and outcome.removeprefix("raised ") in (result.reason or "")
+        if not isinstance(outcome, str) or not outcome.startswith("raised "):
+            return False
+        # A backend may wrap its runtime's exception, which a script meets bare.
+        return outcome.removeprefix("raised ") in result.message
     return outcome == "failed"
 
 

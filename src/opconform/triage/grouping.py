@@ -66,14 +66,14 @@ def by_precision(failures: Iterable[Failure]) -> list[Cluster]:
     """One lower precision is one cause, with its `wrong` results apart. The examples are still to be shrunk."""
     groups: dict[Hashable, list[Failure]] = defaultdict(list)
     for failure in failures:
-        groups[failure.lower_precision, failure.kind.status].append(failure)
+        groups[failure.result.lower_precision, failure.kind.status].append(failure)
     clusters = []
     for members in groups.values():
         typical = sorted(each.result.relative_error for each in members)[len(members) // 2]
         telling = (each for each in members if each.result.relative_error >= typical)
         first = min(telling, key=lambda each: (len(each.case.calls), elements(each.call) < 24, elements(each.call)))
         clusters.append(Cluster.of(Example(first.case, first.result, notes=[OUT_OF_TIME]), members))
-        clusters[-1].precision = first.lower_precision
+        clusters[-1].precision = first.result.lower_precision
     return clusters
 
 

@@ -39,9 +39,9 @@ class Investigation:
         self.rounding: list[Failure] = []
         #: Those that no example may explain, those that wait to be tested against one that may, and those that may
         #: come from a lower precision.
-        self._pending = [each for each in failures if not each.lower_precision]
+        self._pending = [each for each in failures if not each.result.lower_precision]
         self._candidates: deque[tuple[Rule, Failure]] = deque()
-        doubtful = (each for each in failures if each.lower_precision)
+        doubtful = (each for each in failures if each.result.lower_precision)
         self._doubtful = deque(sorted(doubtful, key=lambda each: (not each.result.precision, _priority(each))))
         self._precisions_seen: set[tuple[str, str | None]] = set()
         self._rules: list[Rule] = []
@@ -103,7 +103,7 @@ class Investigation:
         """A lower precision is the last suspect. For a `wrong` result, the operator must be `imprecise` from it too."""
         failure = self._doubtful[0]
         op, is_wrong = failure.call.op, not failure.result.precision
-        is_first = (op, failure.lower_precision) not in self._precisions_seen
+        is_first = (op, failure.result.lower_precision) not in self._precisions_seen
         self._twins_tried[op] += 1
         if is_wrong or self._twins_tried[op] <= TWINS or any(rule.selects(failure) for rule in self._rules):
             failure.rest = plain_twin(probe, failure)
@@ -116,7 +116,7 @@ class Investigation:
             self._place(failure, self._rules)
         else:
             self.rounding.append(failure)
-            self._precisions_seen.add((op, failure.lower_precision))
+            self._precisions_seen.add((op, failure.result.lower_precision))
 
     def _known_fault_of(self, probe: Probe, failure: Failure) -> Callable[[Failure], None] | None:
         """What adds it to a fault that it is shown to have. A cure by another dtype shows nothing here."""

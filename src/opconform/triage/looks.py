@@ -15,6 +15,7 @@ from opconform.engine.dirt import DIRT
 from opconform.engine.referee import Referee
 from opconform.engine.referees import referee_for
 from opconform.engine.settings import CheckSettings
+from opconform.numerics.allowances import MEANINGS
 from opconform.numerics.compare import Mismatch
 from opconform.results.findings import Picture
 from opconform.results.model import Result
@@ -39,8 +40,8 @@ def inspect_mismatch(referee: Referee, case: Case, result: Result) -> Inspection
     mismatch, call = referee.mismatch, result.suspects(case)[-1]
     if mismatch is None or result.worst is None:
         return None
-    explained = (result.reason or "").partition("explained by ")[2].partition(" (")[0]
-    return where(mismatch.wrong), explained or looks(mismatch, call), _picture(mismatch, result.worst.index, case)
+    appearance = MEANINGS[result.precision] if result.precision else looks(mismatch, call)
+    return where(mismatch.wrong), appearance, _picture(mismatch, result.worst.index, case)
 
 
 def where(wrong: Tensor) -> str | None:

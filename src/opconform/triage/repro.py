@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 import runpy
 import signal
 import sys
@@ -198,8 +197,7 @@ class _Script:
         if not last or self.result.status is not Status.ERROR:
             bug = ""
         else:  # it raised, but not to refuse the call
-            kind = re.sub(r"^call \d+ of \d+: ", "", self.result.reason or "").split()[0].rstrip(":")
-            bug = f"\n    if type(error).__name__ == {kind!r}:\n        raise"
+            bug = f"\n    if type(error).__name__ == {self.result.exception!r}:\n        raise"
         handler = f"except Exception as error:{bug}" if bug else "except Exception:\n    pass"
         blame = "\nelse:\n    sys.exit('the call should have raised')" if last and (bug or self.result.symptom) else ""
         return f"try:\n    {invocation}\n{handler}{blame}"

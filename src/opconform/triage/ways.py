@@ -21,12 +21,9 @@ class Kind(NamedTuple):
     @classmethod
     def of(cls, result: Result) -> Kind:
         symptom = Symptom.VALUES if result.symptom is Symptom.STATISTICS else result.symptom
-        message = result.precision or ""
-        if result.status is Status.ERROR:
-            message = cause(result.reason or "")
-        elif result.status is Status.CRASH:
-            message = cause(result.headline)
-        return cls(result.status, symptom, result.tensor, message)
+        if result.status in (Status.ERROR, Status.CRASH):
+            return cls(result.status, symptom, result.tensor, cause(result.message))
+        return cls(result.status, symptom, result.tensor, result.precision or "")
 
 
 class Way:
@@ -34,7 +31,7 @@ class Way:
 
     def __init__(self, result: Result) -> None:
         self.kind = Kind.of(result)
-        self._lower_precision = result.possible_cause or result.precision
+        self._lower_precision = result.lower_precision
         self._is_of_odd_indices = result.has_odd_indices
         self._of_values = result.symptom in OF_VALUES
         self._error = min(result.relative_error, 1) if self._of_values else 0.0

@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -20,11 +19,12 @@ from opconform.engine.judge import Judge
 from opconform.engine.referee import Referee
 from opconform.engine.settings import CheckSettings
 from opconform.engine.threads import use_threads
-from opconform.engine.verdict import Stop, Verdict
+from opconform.engine.verdict import Stop
 from opconform.intercept import describe_call
 from opconform.ops.base import INDICES, OUTPUT, Operands
 from opconform.ops.registry import OPS
 from opconform.reports.text import describe_worst
+from opconform.results.model import Result
 from opconform.simulator.internals import unobserved
 from opconform.specs import replace_call
 from opconform.specs.cost import call_cost
@@ -66,14 +66,14 @@ class JudgedCall:
         return StrictFinding(self.place, str(verdict.status), f"{call}: {verdict.reason}{worst}")
 
 
-def judge_call(_: Referee, call: Call, settings: CheckSettings, /, **tensors: Tensor) -> Verdict:
+def judge_call(_: Referee, call: Call, settings: CheckSettings, /, **tensors: Tensor) -> Result:
     """Runs where the referee lives."""
     results = {name.removeprefix(_RESULT): each for name, each in tensors.items() if name.startswith(_RESULT)}
     arguments = {**call.args, **{name: tensors[name] for name in call.tensors}}
     operands, large = Operands(arguments, tensors.get(GRADIENT), call.differentiated), call_cost(call).large
     use_threads(large)
     judge = Judge(OPS[call.op], operands, settings, in_blocks=large and call.output_shape is not None)
-    return replace(judge.verdict(results), mismatch=None)
+    return judge.verdict(results)
 
 
 @contextmanager
