@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from opconform.custom.register import register_operator
     from opconform.errors import UsageError
     from opconform.results.model import Status
+    from opconform.version import __version__ as __version__
 
-__version__ = "0.1.0"
 __all__ = [
     "Exact",
     "Outcome",
@@ -28,21 +28,22 @@ __all__ = [
 ]
 
 # Imported on first use, so that the command line and the pytest plugin start without torch.
-_HOMES = {
+_MODULES = {
     **dict.fromkeys(("Outcome", "assert_conforms", "check"), "opconform.api"),
     **dict.fromkeys(("Exact", "SumOfTerms", "Ulps"), "opconform.custom.bounds"),
     "register_operator": "opconform.custom.register",
     "capture": "opconform.capturing.context",
     "Status": "opconform.results.model",
     "UsageError": "opconform.errors",
+    "__version__": "opconform.version",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'opconform' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    return getattr(import_module(_MODULES[name]), name)
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *_HOMES})
+    return sorted({*globals(), *_MODULES})

@@ -3,6 +3,9 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+#: The exit status after Ctrl-C.
+INTERRUPTED = 130
+
 
 class UsageError(Exception):
     """Bad input. The message names the cause."""

@@ -163,5 +163,5 @@ def test_an_operators_file_reaches_the_worker(tmp_path):
 
 def test_other_kernels_files_are_never_imported_by_the_supervisor(tmp_path):
     (tmp_path / "kernels.py").write_text("import torch, opconform\n")
-    code = "from opconform.cli.config import Config; import sys; Config(backend='kernels.py').settings()"
+    code = "from opconform.runs.config import Config; import sys; Config(backend='kernels.py').settings()"
     subprocess.run([sys.executable, "-c", f"{code}; assert 'torch' not in sys.modules"], cwd=tmp_path, check=True)

@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from opconform import __version__
 from opconform.cli import backends, capture, diff, expect, fuzz, listing, report, run, selftest, test
 from opconform.cli.starting import RunCommand
+from opconform.version import __version__
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 

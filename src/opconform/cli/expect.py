@@ -28,13 +28,13 @@ def expect(
     operators: options.Operators = None,
 ) -> None:
     """Record a run's failures and what it checked, so that only what is new or worse fails the next run."""
-    from opconform.cli.config import configure
     from opconform.cli.messages import warn
     from opconform.expectations.update import update_file
     from opconform.reports.facts import caveats
     from opconform.reports.text import plural, printable
     from opconform.results.folder import ResultsFolder
     from opconform.results.scope import share_that_ran
+    from opconform.runs.config import configure
 
     config = configure(out=folder, expect=output, operators=operators)
     config.settings()
@@ -57,6 +57,6 @@ def expect(
     elif update.accepted:
         lines.append(f"Changed the counts in {path}.")
     else:
-        recorded = f" {path} now records what was checked." * update.changed
+        recorded = f" {path} now records what was checked." if update.changed else ""
         lines.append(f"Nothing to add: {config.out} has no failure that {path} lacks.{recorded}")
     print(printable("\n".join(lines)))

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from opconform.cli import options
+from opconform.cli.messages import warn
 from opconform.cli.starting import replacing_a_run
 from opconform.errors import UsageError
 
@@ -40,8 +41,8 @@ def fuzz(
     shrink_time: options.ShrinkTime = None,
 ) -> None:
     """Check a backend on fresh random cases until the time is up."""
-    from opconform.cli.config import configure, parse_time_limit
-    from opconform.cli.session import Session
+    from opconform.runs.config import configure, parse_time_limit
+    from opconform.runs.run import Run
 
     with replacing_a_run(out):
         seconds = parse_time_limit(time)
@@ -61,11 +62,11 @@ def fuzz(
             shrink=shrink,
             shrink_time=shrink_time,
         )
-        session, tasks = Session(config), _tasks(config.seed, config.selection())
+        run, tasks = Run(config, warn), _tasks(config.seed, config.selection())
         if (first := next(tasks, None)) is None:
             raise UsageError("nothing to check: no operator's parameter space has what --op and --dtype select")
-        session.console.print(f"Fuzzing for {time} with --seed {config.seed}")
-        raise typer.Exit(session.run_stream(itertools.chain([first], tasks), seconds))
+        run.console.print(f"Fuzzing for {time} with --seed {config.seed}")
+        raise typer.Exit(run.run_stream(itertools.chain([first], tasks), seconds))
 
 
 def _tasks(seed: int, selection: Selection) -> Iterator[Task]:

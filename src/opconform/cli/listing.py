@@ -14,8 +14,8 @@ def list_cases(
     operators: options.Operators = None,
 ) -> None:
     """Print the canonical line of each case."""
-    from opconform.cli.config import configure
-    from opconform.cli.session import make_plan
+    from opconform.runs.config import configure
+    from opconform.runs.run import make_plan
 
     config = configure(targets=targets, op=op, dtype=dtype, operators=operators)
     config.settings()

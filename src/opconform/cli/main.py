@@ -6,9 +6,7 @@ import os
 import signal
 import sys
 
-from opconform.errors import UsageError
-
-INTERRUPTED = 130
+from opconform.errors import INTERRUPTED, UsageError
 
 
 def main() -> None:

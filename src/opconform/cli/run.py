@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from opconform.cli import options
+from opconform.cli.messages import warn
 from opconform.cli.starting import replacing_a_run
 from opconform.errors import UsageError
 
@@ -55,8 +56,8 @@ def run(
     ] = False,
 ) -> None:
     """Check a backend against the CPU."""
-    from opconform.cli.config import configure
-    from opconform.cli.session import Session, make_plan
+    from opconform.runs.config import configure
+    from opconform.runs.run import Run, make_plan
 
     with replacing_a_run(out):
         config = configure(
@@ -85,9 +86,9 @@ def run(
         )
         limits = config.limits()
         part = None if shard is None else _parse_shard(shard)
-        session = Session(config, scheduler)
+        this_run = Run(config, warn, scheduler)
         plan = make_plan(config, refuse_oversized=not (skip_oversized or scheduler))
-        raise typer.Exit(session.run_plan(plan, limits, shard=part, resume=resume))
+        raise typer.Exit(this_run.run_plan(plan, limits, shard=part, resume=resume))
 
 
 def _parse_shard(text: str) -> tuple[int, int]:

@@ -38,10 +38,10 @@ def selftest(
     list_only: Annotated[bool, typer.Option("--list", help="Only list the library.")] = False,
 ) -> None:
     """Say which known kinds of fault these cases would catch. Exits with 1 if they miss one."""
-    from opconform.cli.config import configure, parse_duration
     from opconform.engine.child import warm_up
     from opconform.engine.pool import default_jobs
     from opconform.faults.score import Scorer
+    from opconform.runs.config import configure, parse_duration
     from opconform.suites.generate import fresh_cases
     from opconform.suites.targets import load_target
 
@@ -74,8 +74,8 @@ def selftest(
 
 
 def _score_faults(scorer: Scorer, faults: Sequence[Entry], cases: Iterable[Case]) -> int:
-    from opconform.cli.progress import Meter
     from opconform.reports.text import printable
+    from opconform.runs.progress import Meter
 
     if not faults:
         raise UsageError("no fault of the library is selected; `opconform selftest --list` names them")

@@ -19,10 +19,10 @@ _NO_WORD = "it was stopped, or is still starting"
 @contextmanager
 def replacing_a_run(out: Path | None) -> Iterator[None]:
     """Surrounds a command that writes a run into `out`. That lifts the mark which this puts on an earlier one."""
-    from opconform.cli.config import default_out
     from opconform.reports.write import write_reports
     from opconform.results.folder import DEFAULT_FOLDER, ResultsFolder
     from opconform.results.summary import Summary
+    from opconform.runs.config import default_out
 
     with suppress(UsageError):
         out = out or default_out()

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from opconform import __version__
 from opconform.engine.child import Lost, resolve_backends, warm_up
 from opconform.engine.cutoff import Cutoff
 from opconform.engine.messages import Ready, Task
@@ -19,6 +18,7 @@ from opconform.engine.pool import Pool
 from opconform.engine.settings import CheckSettings
 from opconform.errors import BackendUnavailable
 from opconform.results.model import Result, Status
+from opconform.version import __version__
 
 #: A run that has been silent this long is taken to be gone, and its processes and files are removed.
 IDLE_SECONDS = 120

@@ -12,7 +12,6 @@ from concurrent.futures import CancelledError
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from opconform import __version__
 from opconform.backends.names import kernels_path, split_backends
 from opconform.backends.sources import local_sources
 from opconform.cluster import remote
@@ -23,6 +22,7 @@ from opconform.engine.pool import BATCH_WORK
 from opconform.engine.settings import CheckSettings
 from opconform.errors import BackendUnavailable, UsageError, describe_error
 from opconform.results.model import Result, Status
+from opconform.version import __version__
 
 CONNECT_SECONDS = 10
 #: How long to wait for a fitting worker: at the start, and after the last one was lost.

@@ -6,8 +6,8 @@ import re
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
-from opconform import __version__
 from opconform.results.gate import Support, Tally, regressions
+from opconform.version import __version__
 
 #: Of the whole results folder. Raise it, with a migration in `from_json`, when older readers would misread a file.
 FORMAT_VERSION = 1

@@ -12,10 +12,10 @@ from typing import Any, NoReturn
 
 import torch
 
-from opconform import __version__
 from opconform.simulator import formats, runtime, vendor
 from opconform.simulator.state import state
 from opconform.simulator.testing import common_utils, decorator, testcase
+from opconform.version import __version__
 
 NAME = "torch_npu"
 

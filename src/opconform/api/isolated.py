@@ -27,7 +27,7 @@ from opconform.results.model import Result
 #: Backends that stay open. Each holds a process, and perhaps a device's memory.
 OPEN_BACKENDS = 4
 EXIT_SECONDS = 5
-_START = "import sys; sys.path[:] = sys.argv[1:]; from opconform.isolated import serve; serve()"
+_START = "import sys; sys.path[:] = sys.argv[1:]; from opconform.api.isolated import serve; serve()"
 
 
 class _Request(NamedTuple):

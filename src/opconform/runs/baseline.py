@@ -8,7 +8,6 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from opconform.backends.names import is_backend, kernels_path
-from opconform.cli.progress import Meter
 from opconform.engine.messages import Task
 from opconform.engine.runner import Runner
 from opconform.errors import BackendUnavailable, CaseError, UsageError
@@ -17,6 +16,7 @@ from opconform.results.baseline import Baseline, kin_of
 from opconform.results.folder import ResultsFolder
 from opconform.results.model import Result, Status
 from opconform.results.run_info import RunInfo
+from opconform.runs.progress import Meter
 
 FEW_CRASHES, RETRIES = 2, 6
 
@@ -73,10 +73,11 @@ class LiveBaseline(Baseline):
                 self.add(runner.run(_tasks(result.case for result in results() if kin_of(result) in kins)))
             # Even where nothing failed, it has to show that it can check one of the cases.
             others = (result.case for result in results() if result.status.checked)
-            for result in runner.run(_tasks(others)) if self.is_empty else ():
-                self.add([result])
-                if not self.is_empty:
-                    break
+            if self.is_empty:
+                for result in runner.run(_tasks(others)):
+                    self.add([result])
+                    if not self.is_empty:
+                        break
 
 
 def unsteady_crashes(runner: Runner, crashes: Iterable[Result]) -> set[str]:

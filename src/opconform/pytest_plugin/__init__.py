@@ -10,11 +10,11 @@ from typing import Any
 
 import pytest
 
-SIMULATED_PROPERTY = "opconform_simulated"
+_SIMULATED_PROPERTY = "opconform_simulated"
 _PASSED_OVER = pytest.StashKey[bool]()
 
 #: Each is `--opconform-NAME`, and means what `--NAME` means to `opconform run`.
-OPTIONS: dict[str, dict[str, Any]] = {
+_OPTIONS: dict[str, dict[str, Any]] = {
     "backend": {"metavar": "B", "help": "Where .cases files run: auto (default), npu, cpu, sim, a kernels.py, ..."},
     "operators": {"metavar": "FILE", "action": "append", "help": "A Python file that registers your own operators."},
     "allow": {"metavar": "KIND[:OP]", "action": "append", "help": "Declare a lower precision, such as tf32."},
@@ -29,10 +29,15 @@ OPTIONS: dict[str, dict[str, Any]] = {
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("opconform", "operator conformance")
-    for name, details in OPTIONS.items():
+    for name, details in _OPTIONS.items():
         group.addoption(f"--opconform-{name.replace('_', '-')}", **details)
     group.addoption("--opconform-sim", action="store_true", help="Give tests the simulated NPU and its torch_npu.")
     parser.addini("opconform_files", "Patterns of the .cases files to collect.", type="args", default=None)
+
+
+def _given_options(config: pytest.Config) -> dict[str, Any]:
+    """An option that was not given is None."""
+    return {name: config.getoption(f"opconform_{name}") for name in _OPTIONS}
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -56,6 +61,8 @@ class _WholeSession:
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, None]:
+        if call.when == "call" and getattr(item, "opconform_simulated", False):
+            item.user_properties.append((_SIMULATED_PROPERTY, True))
         report = (yield).get_result()
         if call.when == "call" and (result := getattr(item, "opconform_result", None)):
             report.opconform_result = json.dumps(result.to_json())  # pytest-xdist carries plain text home
@@ -68,9 +75,9 @@ class _WholeSession:
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if not self._results or hasattr(session.config, "workerinput"):
             return
-        from opconform.pytest_cases import session_failures
+        from opconform.pytest_plugin.target import session_failures
 
-        if failures := session_failures(session.config, self._results):
+        if failures := session_failures(session.config, _given_options(session.config), self._results):
             name = "opconform::all cases"
             report = pytest.TestReport(name, ("opconform", None, name), {}, "failed", "\n".join(failures), "call")
             session.config.hook.pytest_runtest_logreport(report=report)
@@ -94,16 +101,16 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Col
         return None
     if not parent.session.isinitpath(file_path) and not _is_wanted(file_path, parent.config):
         return None
-    from opconform.pytest_cases import CasesFile
+    from opconform.pytest_plugin.cases import CasesFile
 
-    return CasesFile.from_parent(parent, path=file_path)
+    return CasesFile.from_parent(parent, path=file_path, options=_given_options(parent.config))
 
 
 def _is_wanted(path: Path, config: pytest.Config) -> bool:
     """A run that does not ask for opconform takes only test_*.cases: any other may be some test's data."""
     if (patterns := config.getini("opconform_files")) is not None:
         return any(map(path.match, patterns))
-    if any(config.getoption(f"opconform_{name}") is not None for name in OPTIONS) or path.name.startswith("test_"):
+    if any(value is not None for value in _given_options(config).values()) or path.name.startswith("test_"):
         return True
     config.stash[_PASSED_OVER] = True
     return False
@@ -114,7 +121,7 @@ def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> Non
         terminalreporter.write_line("Some .cases files were not collected; --opconform-backend B runs them.")
     reports = (report for some in terminalreporter.stats.values() for report in some)
     properties = (each for report in reports for each in getattr(report, "user_properties", ()))
-    if config.getoption("opconform_sim") or any(each[0] == SIMULATED_PROPERTY for each in properties):
+    if config.getoption("opconform_sim") or any(each[0] == _SIMULATED_PROPERTY for each in properties):
         from opconform.reports.text import SIMULATED
 
         terminalreporter.write_line(SIMULATED, yellow=True)

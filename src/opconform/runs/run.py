@@ -15,19 +15,12 @@ from pathlib import Path
 
 from opconform.backends.names import kernels_path
 from opconform.backends.sources import fingerprint
-from opconform.cli.baseline import LiveBaseline, stored_baseline, unsteady_crashes
-from opconform.cli.config import Config, parse_duration
-from opconform.cli.main import INTERRUPTED
-from opconform.cli.messages import warn
-from opconform.cli.progress import Meter
 from opconform.engine.child import resolve_backends, warm_up
-from opconform.engine.course import Course, Limits
 from opconform.engine.cutoff import Cutoff
 from opconform.engine.messages import Task
-from opconform.engine.plan import Plan
 from opconform.engine.pool import Pool
 from opconform.engine.runner import Runner
-from opconform.errors import UsageError
+from opconform.errors import INTERRUPTED, UsageError
 from opconform.expectations.file import Expectations
 from opconform.reports.terminal import make_console, print_header, print_report
 from opconform.reports.write import write_reports
@@ -37,6 +30,11 @@ from opconform.results.folder import ResultsFolder
 from opconform.results.model import Result, Status
 from opconform.results.run_info import RunInfo
 from opconform.results.summary import Summary
+from opconform.runs.baseline import LiveBaseline, stored_baseline, unsteady_crashes
+from opconform.runs.config import Config, parse_duration
+from opconform.runs.plan import Plan
+from opconform.runs.progress import Meter
+from opconform.runs.schedule import Limits, Schedule
 from opconform.suites.targets import GENERATED, SUITES, load_target
 
 #: In a run of more cases than this, their number alone exposes a race, and each call runs once by default.
@@ -53,9 +51,11 @@ def make_plan(config: Config, *, refuse_oversized: bool) -> Plan:
     return plan
 
 
-class Session:
-    def __init__(self, config: Config, scheduler: str | None = None) -> None:
-        self.config, self.scheduler = config, scheduler
+class Run:
+    """Checks one backend into one results folder, with local workers or on the cluster of a Dask `scheduler`."""
+
+    def __init__(self, config: Config, warn: Callable[[str], None], scheduler: str | None = None) -> None:
+        self.config, self.scheduler, self._warn = config, scheduler, warn
         self.began = time.monotonic()
         self.folder = ResultsFolder(config.out, warn)
         self.folder.check_writable()
@@ -88,7 +88,7 @@ class Session:
                 resumes = resume and self.folder.has_run()
                 spared = self.folder.info().given_up if resumes else []
                 summary = self._resume(info, plan) if resumes else self._begin(info)
-                course = Course(
+                schedule = Schedule(
                     plan, limits, lambda result: bool(self.baseline and self.baseline.excuses(result, info))
                 )
                 total, began = summary.total + len(plan), time.monotonic()
@@ -97,8 +97,8 @@ class Session:
                     return (result.case for result in self.folder.results())
 
                 def results() -> Iterator[Result]:
-                    yield from course.results(runner, finished, spared)
-                    course.conclude(info, finished, summary.coverage)
+                    yield from schedule.results(runner, finished, spared)
+                    schedule.conclude(info, finished, summary.coverage)
 
                 def progress() -> float:
                     return max(summary.total / max(total, 1), (time.monotonic() - began) / (limits.seconds or math.inf))
@@ -124,18 +124,18 @@ class Session:
         if self.scheduler is not None:
             from opconform.cluster.runner import ClusterRunner
 
-            return ClusterRunner(self.scheduler, backend, self.settings, warn)
+            return ClusterRunner(self.scheduler, backend, self.settings, self._warn)
         backends, notes = resolve_backends(backend, self.settings)
         for note in notes:
-            warn(note)
-        return Pool(backends, self.settings, self.config.jobs, warn)
+            self._warn(note)
+        return Pool(backends, self.settings, self.config.jobs, self._warn)
 
     def _start(self, runner: Runner, cases: str) -> RunInfo:
         if (name := self.config.baseline) and self.baseline is None:
             self.baseline = LiveBaseline(name, partial(self._runner, name), self._describe)
         info = replace(self._describe(runner, cases), baseline=name or "")
         if self.baseline and (obstacle := self.baseline.obstacle(info)):
-            warn(f"no failure can be compared with the baseline {name}: {obstacle}")
+            self._warn(f"no failure can be compared with the baseline {name}: {obstacle}")
         return info
 
     def _describe(self, runner: Runner, cases: str = "") -> RunInfo:
@@ -171,7 +171,10 @@ class Session:
 
     def _resume(self, info: RunInfo, plan: Plan) -> Summary:
         earlier = self.folder.info()
-        if changes := earlier.differences(info) + ["shard"] * (earlier.shard != info.shard):
+        changes = earlier.differences(info)
+        if earlier.shard != info.shard:
+            changes.append("shard")
+        if changes:
             raise UsageError(
                 f"cannot resume {self.folder.path}: its run had another {', '.join(changes)}. "
                 "Restore that, or drop --resume to start over"
@@ -200,9 +203,11 @@ class Session:
                     if meter.is_due():
                         meter.show(progress(), f"{summary.total:,} cases, {summary.failures:,} failed")
             if self.baseline and summary.checked:
-                ending, info.complete, info.left_out = (info.complete, info.left_out), False, {}
+                # If the comparison is interrupted, the run must be saved as one that has no verdict yet.
+                complete, left_out = info.complete, info.left_out
+                info.complete, info.left_out = False, {}
                 summary = self._compare(runner, self.baseline, info)
-                info.complete, info.left_out = ending  # a run that is not yet compared has no verdict
+                info.complete, info.left_out = complete, left_out
             if self.expectations is not None:
                 self.expectations.conclude(info, summary)
             if summary.failures and self.config.shrink:

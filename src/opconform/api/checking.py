@@ -1,4 +1,4 @@
-"""Checking cases from Python. Torch is imported only for a backend that runs in this process."""
+"""`check` and `assert_conforms`: they read their arguments, and choose the process in which the cases run."""
 
 from __future__ import annotations
 
@@ -10,47 +10,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from opconform.api.isolated import Answer, run_isolated
+from opconform.api.outcome import Outcome
 from opconform.backends.names import kernels_path
 from opconform.cases.model import Case
 from opconform.custom.files import HOMES, import_operators
 from opconform.engine.messages import Task
 from opconform.engine.settings import CHECKS, CheckSettings
 from opconform.errors import CaseError, UsageError, suggest
-from opconform.isolated import Answer, run_isolated
 from opconform.language import parse_line
 from opconform.numerics.allowances import Allowances
-from opconform.reports.text import SIMULATED, failure_note, plural, printable
-from opconform.results.model import Result, Status
+from opconform.results.model import Status
 
-#: Failures that one message spells out.
-SHOWN = 5
 _UNCHECKED = [status.value for status in Status if not status.checked and status is not Status.INVALID]
 
 PathLike = str | os.PathLike[str]
-
-
-class Outcome(Result):
-    """The worst result of a line, with all of them in `results`. It is true only if every case passed."""
-
-    __slots__ = ("results", "simulated")
-
-    def __init__(self, results: Sequence[Result], simulated: bool) -> None:
-        super().__init__(**vars(min(results, key=_rank)))
-        self.results, self.simulated = tuple(results), simulated
-
-    def __bool__(self) -> bool:
-        return self.status is Status.PASS
-
-    def __str__(self) -> str:
-        others = sorted((result for result in self.results if result.status is not Status.PASS), key=_rank)
-        notes = [failure_note(result) for result in others[:SHOWN]]
-        if len(self.results) > 1:
-            notes.append(f"{len(self.results) - len(others):,} of {plural(len(self.results), 'case')} passed.")
-        return "\n".join([*(notes or [f"PASS  {printable(self.case)}"]), *[SIMULATED] * self.simulated])
-
-
-def _rank(result: Result) -> tuple[bool, ...]:
-    return result.status is not Status.INVALID, not result.status.fails, result.status is Status.PASS
 
 
 def check(
@@ -105,7 +79,7 @@ def check_cases(cases: Sequence[Case], backend: Any, settings: CheckSettings, de
         settings = replace(settings, operator_files=tuple(needed))
         answer = run_isolated([Task.of(case) for case in cases], backend, settings)
     else:
-        from opconform.in_process import run_here
+        from opconform.api.in_process import run_here
 
         answer = run_here(cases, backend, settings, device)
     return Outcome(*answer)

@@ -1,4 +1,4 @@
-"""A command's options: those given, else the project's defaults, else ours."""
+"""A run's options. Those that the user gives override the project's defaults, which override ours."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from opconform.backends.names import is_backend, kernels_path
-from opconform.engine.course import Limits
 from opconform.engine.settings import CHECKS, CheckSettings
 from opconform.errors import UsageError, suggest
 from opconform.language.toml import read_toml
 from opconform.numerics.allowances import Allowances
 from opconform.results.folder import DEFAULT_FOLDER
+from opconform.runs.schedule import Limits
 from opconform.suites.targets import DEFAULT_SUITE, SUITES, Selection
 
 _DEFAULTS = CheckSettings()
@@ -94,7 +94,7 @@ def configure(**given: Any) -> Config:
 
 
 def default_out() -> Path:
-    """Whatever else is wrong with the project's defaults."""
+    """The project's results folder, even if its other defaults are invalid."""
     table, path = _project_table()
     return path.parent / table["out"] if isinstance(table, dict) and type(table.get("out")) is str else DEFAULT_FOLDER
 
@@ -130,7 +130,8 @@ def _checked(table: Any, path: Path) -> dict[str, Any]:
         types, is_list = _KEYS[key]
         items = value if is_list and isinstance(value, list) else [value]
         if not all(type(item) in types for item in items):
-            raise UsageError(f"{path}: {spelled} takes {'a list of ' * is_list}{types[0].__name__}, not {value!r}")
+            wanted = f"a list of {types[0].__name__}" if is_list else types[0].__name__
+            raise UsageError(f"{path}: {spelled} takes {wanted}, not {value!r}")
         items = [_located(key, item, path.parent) for item in items]
         values[key.replace("-", "_")] = items if is_list else items[0]
     return values

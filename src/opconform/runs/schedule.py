@@ -6,10 +6,10 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 
 from opconform.engine.cutoff import Cutoff, Losses
-from opconform.engine.plan import Plan
 from opconform.engine.runner import Runner
 from opconform.results.model import Result, Status
 from opconform.results.run_info import GAVE_UP, RunInfo
+from opconform.runs.plan import Plan
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Limits:
     elements: int | None = None
 
 
-class Course:
+class Schedule:
     def __init__(self, plan: Plan, limits: Limits, is_inherited: Callable[[Result], bool]) -> None:
         self._plan, self._limits, self._is_inherited = plan, limits, is_inherited
         self._operators = set(plan.count_by_operator())

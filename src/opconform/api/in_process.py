@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from opconform.api.isolated import Answer
 from opconform.backends.base import Backend
 from opconform.backends.functions import Functions
 from opconform.backends.names import kernels_path
@@ -22,7 +23,6 @@ from opconform.engine.referee_process import RefereeProcess
 from opconform.engine.settings import CheckSettings
 from opconform.engine.tampering import Changes, Fingerprint
 from opconform.errors import UsageError
-from opconform.isolated import Answer
 from opconform.numerics.allowances import Allowances
 from opconform.results.model import Result, Status, too_large_for_the_device
 from opconform.simulator import is_installed

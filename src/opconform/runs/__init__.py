@@ -1,0 +1,1 @@
+"""A run from its options to its reports. The command line and the pytest plugin both build on this package."""
