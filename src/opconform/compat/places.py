@@ -12,10 +12,10 @@ from types import FrameType
 
 import torch
 
-import opconform
+from opconform import version
 from opconform.compat.model import SourceLine
 
-_LIBRARIES = tuple(os.path.dirname(str(module.__file__)) + os.sep for module in (os, torch, opconform))
+_LIBRARIES = tuple(os.path.dirname(str(module.__file__)) + os.sep for module in (os, torch, version))
 _INSTALLED = {"site-packages", "dist-packages"}
 
 #: The test file's full path, and the path as the user gave it.
