@@ -5,9 +5,10 @@ import random
 
 import pytest
 import torch
+from derivatives import second_derivatives
 
-from opconform.faults.alternatives import common
 from opconform.faults.library import alternatives, correct_kernel
+from opconform.operators import algorithms
 from opconform.specs import get_spec
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -174,7 +175,7 @@ def compare(name, op, args, tolerance, backward=True, keep=None):
 @each_variant
 def test_agrees_with_torch_in_float64_by_its_own_algorithm(name, monkeypatch):
     declined = []
-    monkeypatch.setattr(common.NotApplicable, "__init__", lambda self: declined.append(self))
+    monkeypatch.setattr(algorithms.NotApplicable, "__init__", lambda self: declined.append(self))
     accepted = sum(compare(name, op, args, 1e-10) for op, args in calls(name, DRAWS))
     assert accepted - len(declined) >= DRAWS // 6
 
@@ -204,6 +205,49 @@ def test_moves_integers_exactly(name, dtype):
         compare(name, op, args, 0, backward=False, keep=1)
 
 
+@pytest.mark.parametrize("name", ["pad-gather", "shuffle-slices"])
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float8_e4m3fn, torch.float8_e5m2], ids=["bool", "e4m3", "e5m2"])
+def test_moves_booleans_and_float8_exactly(name, dtype):
+    compared = 0
+    for op, args in calls(name, 30):
+        args["input"] = args["input"].clamp(min=0).to(dtype)
+        try:
+            expected = getattr(torch.nn.functional, op, torch.constant_pad_nd)(**args)
+        except RuntimeError:
+            continue
+        for kernel in (VARIANTS[name].kernels()[op], correct_kernel(op)):
+            got = kernel(**args)
+            assert (got.dtype, got.float().tolist()) == (dtype, expected.float().tolist())
+        compared += 1
+    if not compared:
+        pytest.skip("this torch has no such kernel")
+
+
+@pytest.mark.parametrize("name", [name for name in VARIANTS if name.startswith("group-norm")])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["f16", "bf16"])
+def test_takes_a_half_input_with_float32_parameters(name, dtype):
+    torch.manual_seed(0)
+    args = {"input": torch.randn(2, 6, 5).to(dtype), "num_groups": 3, "weight": torch.randn(6), "bias": torch.randn(6)}
+    got = outcome(VARIANTS[name].kernels()["group_norm"], args)
+    assert [each.dtype for each in got] == [dtype, dtype, torch.float32, torch.float32]
+    torch.testing.assert_close(got, outcome(correct_kernel("group_norm"), args))
+
+
+@each_variant
+def test_has_torchs_second_derivatives(name):
+    compared = 0
+    for op, args in calls(name, 30):
+        try:
+            expected = second_derivatives(correct_kernel(op), args)
+        except (RuntimeError, ValueError):
+            continue
+        torch.testing.assert_close(second_derivatives(VARIANTS[name].kernels()[op], args), expected)
+        compared += 1
+    if not compared and name == "grid-sample-gather":
+        pytest.skip("this torch has no second derivative of grid_sample")
+    assert compared >= 5
+
+
 @pytest.mark.parametrize("name", ["resize-matrices", "resize-lerp"])
 def test_rounds_resized_bytes(name):
     x = torch.randint(256, (2, 3, 7, 9), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
@@ -229,7 +273,7 @@ def test_antialiases_into_a_single_column():
 
 
 def test_a_sum_in_order_rounds_after_every_term():
-    assert common.sum_in_order(torch.tensor([2.0**24, 1, 1, 1, 1]), 0).item() == 2**24
+    assert algorithms.sum_in_order(torch.tensor([2.0**24, 1, 1, 1, 1]), 0).item() == 2**24
 
 
 def test_a_transform_does_not_spread_an_infinite_gradient():

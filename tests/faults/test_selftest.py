@@ -8,8 +8,9 @@ from opconform.engine.messages import Task
 from opconform.engine.settings import CheckSettings
 from opconform.faults import trials
 from opconform.faults.backend import VariantBackend
-from opconform.faults.library import Invocation, alternatives, faults
+from opconform.faults.library import alternatives, faults
 from opconform.language import parse_case
+from opconform.operators.invocation import Invocation
 
 
 @pytest.mark.parametrize("fault", faults(), ids=lambda fault: fault.name)

@@ -3,9 +3,9 @@ import torch
 import torch.nn.functional as F
 
 import opconform
-from opconform.faults.alternatives.conv_transforms import TILE_OF_4, _transform
 from opconform.faults.library import correct_kernel
 from opconform.language import parse_case
+from opconform.operators.conv.alternatives.transforms import TILE_OF_4, _transform
 
 LONG_SUMS = [
     "avg_pool2d(T[1,8,14,14], 14)",

@@ -1,1 +1,1 @@
-"""Faulty kernels that a suite should catch, and correct ones that it must pass."""
+"""The self-test: it runs faulty kernels, which a suite should catch, and correct ones, which it must pass."""

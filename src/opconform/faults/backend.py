@@ -9,8 +9,9 @@ from torch import Tensor
 from opconform.backends.base import Backend, Description, Script
 from opconform.cases.model import Call
 from opconform.cases.vocabulary import NPU_FORMATS
-from opconform.faults.library import Variant, correct_kernel, get_variant, tagged
+from opconform.faults.library import correct_kernel, get_variant, tagged
 from opconform.numerics.allowances import Allowances
+from opconform.operators.variants import Variant
 from opconform.ops.invoke import Kernel
 
 

@@ -14,8 +14,9 @@ from opconform.engine.judge import Judge
 from opconform.engine.referee import Prepared, Referee
 from opconform.engine.settings import CheckSettings
 from opconform.faults.backend import VariantBackend
-from opconform.faults.library import Invocation, alternatives, faults, get_variant
+from opconform.faults.library import alternatives, faults, get_variant
 from opconform.faults.score import Entry
+from opconform.operators.invocation import Invocation
 from opconform.results.model import Result, Status
 
 WRONG_VALUE = (Status.WRONG, Status.IMPRECISE)

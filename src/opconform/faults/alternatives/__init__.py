@@ -1,1 +1,0 @@
-"""Correct kernels that take another way than torch does."""

@@ -1,0 +1,1 @@
+"""Correct convolutions that take another way than torch does."""

@@ -1,0 +1,1 @@
+"""Faulty convolutions, for the self-test."""

@@ -1,0 +1,1 @@
+"""Correct norms that take another way than torch does."""

@@ -1,0 +1,1 @@
+"""Faulty norms, for the self-test."""

@@ -1,0 +1,1 @@
+"""Faulty pools, for the self-test."""

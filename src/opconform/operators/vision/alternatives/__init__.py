@@ -1,0 +1,1 @@
+"""Correct vision operators that take another way than torch does."""

@@ -1,0 +1,1 @@
+"""Faulty vision operators, for the self-test."""
