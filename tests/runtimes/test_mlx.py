@@ -4,11 +4,14 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from cli_tools import opconform, stored
 
 from opconform import check
 from opconform.backends.registry import open_backend
 from opconform.errors import BackendUnavailable
+from opconform.language import parse_case
+from opconform.ops.invoke import invoke
 
 pytest.importorskip("mlx.core")
 ROOT = Path(__file__).parents[2]
@@ -31,6 +34,24 @@ ROOT = Path(__file__).parents[2]
 )
 def test_the_bridge_adds_no_fault_of_its_own(line, status):
     assert check(line, open_backend("mlx")).status == status
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "conv1d(f32[1,2,5], f32[3,2,2], f32[3])",
+        "avg_pool2d(f32[1,2,4,4], 2)",
+        "pad(f32[2,3], (1,2))",
+        "group_norm(f32[2,4,3], 2)",
+        "interpolate(f32[1,1,2,2], 4)",
+    ],
+)
+def test_the_script_holds_every_function_that_it_needs(line):
+    call, backend, names = parse_case(line).last, open_backend("mlx"), {"torch": torch}
+    arguments = {**call.args, **{name: torch.randn(tensor.shape) for name, tensor in call.tensors.items()}}
+    script = backend.script(call)
+    exec(script.setup, names)
+    assert torch.equal(invoke(eval(script.function, names), call.op, arguments), backend.run(call, arguments))
 
 
 def test_an_unknown_device_is_named():

@@ -11,7 +11,9 @@ onnx = pytest.importorskip("onnx")
 from onnx.reference import ReferenceEvaluator  # noqa: E402
 
 from opconform.api import check  # noqa: E402
-from opconform.language import read_cases  # noqa: E402
+from opconform.language import parse_case, read_cases  # noqa: E402
+from opconform.operators import onnx_mapping  # noqa: E402
+from opconform.operators.onnx_graph import Graph  # noqa: E402
 from opconform.results.model import Status  # noqa: E402
 from opconform.runtimes.onnx_backend import OnnxBackend  # noqa: E402
 
@@ -70,6 +72,21 @@ def test_what_onnx_cannot_say_is_unsupported(line, reason):
     result = check(line, Reference())
     assert result.status is Status.UNSUPPORTED
     assert reason in result.reason
+
+
+def test_an_operator_without_a_mapping_is_unsupported(monkeypatch):
+    onnx_mapping.get_mapping("pixel_shuffle")  # loads them all
+    monkeypatch.delitem(onnx_mapping._MAPPINGS, "pixel_shuffle")
+    result = check("pixel_shuffle(f32[1,4,1,7], 2)", Reference())
+    assert (result.status, result.reason) == (Status.UNSUPPORTED, "pixel_shuffle has no ONNX mapping")
+
+
+def test_each_input_and_result_keeps_its_own_dtype():
+    graph = Graph(parse_case("group_norm(f16[2,2,3], 1, f32[2])").last)
+    values, indices = graph.typed_node(["f16", "i64"], "TopK", "input", graph.constant("k", [1]))
+    model = onnx.parser.parse_model(graph.text([values, indices, graph.node("Neg", "weight")]))
+    kinds = [each.type.tensor_type.elem_type for each in (*model.graph.input, *model.graph.output)]
+    assert list(map(onnx.TensorProto.DataType.Name, kinds)) == ["FLOAT16", "FLOAT", "FLOAT16", "INT64", "FLOAT"]
 
 
 class Lenient(OnnxBackend):

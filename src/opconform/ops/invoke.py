@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from opconform.cases.model import Arguments
+from opconform.cases.model import Arguments, Call
 from opconform.specs import get_spec
 from opconform.specs.base import REQUIRED, Spec
 
@@ -28,6 +28,14 @@ TORCH_FUNCTIONS: dict[str, Kernel] = {"constant_pad_nd": torch.constant_pad_nd, 
 
 def torch_function(op: str) -> Kernel:
     return TORCH_FUNCTIONS.get(op) or getattr(F, op)
+
+
+def torch_source(call: Call) -> str | None:
+    """How a script names torch's function for the call, or None if torch has none."""
+    op = f"conv{len(call.tensors['weight'].shape) - 2}d" if call.op == "npu_convolution" else call.op
+    if op == "constant_pad_nd":
+        return "torch.constant_pad_nd"
+    return f"F.{op}" if torch_function(op) is getattr(F, op, None) else None
 
 
 def split_arguments(op: str, arguments: Arguments, function: Kernel | None = None) -> tuple[list[Any], Arguments]:

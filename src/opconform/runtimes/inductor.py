@@ -20,7 +20,7 @@ from opconform.backends.registry import open_backend
 from opconform.cases.model import Call
 from opconform.errors import BackendUnavailable, describe_error
 from opconform.numerics.allowances import Allowances
-from opconform.ops.invoke import Kernel, split_arguments, torch_function
+from opconform.ops.invoke import Kernel, split_arguments, torch_function, torch_source
 
 #: Compiles the backward pass along with the forward one. Old torch lacks it, and waits for the first backward pass.
 _EARLY_BACKWARD = "force_non_lazy_backward_lowering"
@@ -81,10 +81,7 @@ class Inductor(Functions):
         return result
 
     def script(self, call: Call) -> Script:
-        function = {
-            "constant_pad_nd": "torch.constant_pad_nd",
-            "npu_convolution": "F.conv3d" if len(call.input.shape) == 5 else "F.conv2d",
-        }.get(call.op, f"F.{call.op}")
+        function = torch_source(call) or call.op
         return replace(self._host.script(call), function=f"torch.compile({function}, fullgraph=True, dynamic=False)")
 
 

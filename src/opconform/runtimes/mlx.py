@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -13,26 +14,12 @@ import mlx.core as mx
 from opconform.backends.base import Backend, Description, Script, Unsupported
 from opconform.cases.model import Call
 from opconform.errors import BackendUnavailable
+from opconform.operators.families import import_from_families
+from opconform.operators.mlx_bridge import from_torch
 from opconform.ops.invoke import Kernel
-from opconform.runtimes import mlx_kernels as kernels
 
-#: For each operator: its function, and any arguments that come before torch's.
-_OPERATORS: dict[str, tuple[Any, ...]] = {
-    **{
-        f"{function.__name__}{rank}d": (function, rank)
-        for function in (kernels.conv, kernels.conv_transpose, kernels.max_pool, kernels.avg_pool)
-        for rank in (1, 2, 3)
-    },
-    **{function.__name__: (function,) for function in (kernels.pad, kernels.group_norm, kernels.interpolate)},
-}
-_HELPERS = (
-    kernels.to_mlx,
-    kernels.to_torch,
-    kernels.from_torch,
-    kernels.lacks,
-    kernels.channels_last,
-    kernels.with_bias,
-)
+#: Each operator's function of MLX arrays, with any arguments that come before torch's.
+_KERNELS = {op: partial(function) for module in import_from_families("mlx") for op, function in module.KERNELS.items()}
 _IMPORTS = """\
 import math
 from collections.abc import Callable
@@ -59,12 +46,15 @@ class Mlx(Backend):
         return Description(f"MLX, {self._device}", {"mlx": mx.__version__})
 
     def require(self, call: Call) -> None:
-        if call.op not in _OPERATORS:
+        if call.op not in _KERNELS:
             raise Unsupported(f"MLX has no function {call.op}")
         if call.rejects:  # the conversion's own refusal must not pass for MLX's
             raise Unsupported("MLX has rules of its own for which calls are valid")
-        if self._device == "gpu" and call.input.dtype == "f64":
+        dtypes = {tensor.dtype for tensor in call.tensors.values()}
+        if self._device == "gpu" and "f64" in dtypes:
             raise Unsupported("MLX has no float64 on a GPU")
+        if any(dtype.startswith("f8") for dtype in dtypes):
+            raise Unsupported("MLX has no float8 arrays")
 
     @contextmanager
     def running(self, call: Call) -> Iterator[None]:
@@ -76,14 +66,22 @@ class Mlx(Backend):
             raise
 
     def kernel(self, call: Call) -> Kernel:
-        function, *first = _OPERATORS[call.op]
-        return partial(kernels.from_torch, function, *first)
+        return partial(from_torch, _KERNELS[call.op])
 
     def script(self, call: Call) -> Script:
-        function, *first = _OPERATORS[call.op]
-        used = inspect.getsource(function) + inspect.getsource(kernels.from_torch)
-        sources = [inspect.getsource(each) for each in (*_HELPERS, function) if each.__name__ in used]
-        setup = "\n\n".join([f"{_IMPORTS}\n\nmx.set_default_device(mx.{self._device})\n", *sources])
+        function, first = _KERNELS[call.op].func, _KERNELS[call.op].args
+        sources = {**_sources(from_torch), **_sources(function)}
+        setup = "\n\n".join([f"{_IMPORTS}\n\nmx.set_default_device(mx.{self._device})\n", *sources.values()])
         leading = "".join(f"{each}, " for each in first)
         kernel = f"(lambda *args, **kwargs: from_torch({function.__name__}, {leading}*args, **kwargs))"
         return Script(setup, kernel)
+
+
+def _sources(function: Callable[..., Any]) -> dict[str, str]:
+    """The source of each of our functions that `function` names, and then its own."""
+    own, sources = inspect.getsource(function), {}
+    for word in dict.fromkeys(re.findall(r"\w+", own)):
+        used = function.__globals__.get(word)
+        if inspect.isfunction(used) and used is not function and used.__module__.startswith("opconform."):
+            sources.update(_sources(used))
+    return {**sources, function.__name__: own}

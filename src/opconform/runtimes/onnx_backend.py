@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -14,8 +15,8 @@ from torch import Tensor
 from opconform.backends import clock
 from opconform.backends.base import Backend, Script, Unsupported
 from opconform.cases.model import Call
-from opconform.runtimes.graph import ONNX_TYPES, OPSET, PARAMETERS
-from opconform.runtimes.mapping import model_text
+from opconform.operators.onnx_graph import ONNX_TYPES, OPSET, Graph
+from opconform.operators.onnx_mapping import get_mapping
 
 #: A loaded model. It takes dense inputs by name.
 Session = Callable[[dict[str, Tensor]], list[Tensor]]
@@ -39,8 +40,8 @@ def onnx_kernel(text):
 
     return kernel
 '''
-_FREEZE = f"""\
-        for each in [each for each in model.graph.input if each.name in {PARAMETERS}]:  # as constants
+_FREEZE = """\
+        for each in [each for each in model.graph.input if each.name in {names}]:  # as constants
             tensor, kind = feeds.pop(each.name), each.type.tensor_type.elem_type
             data = (tensor.view(torch.int16) if tensor.element_size() == 2 else tensor).numpy().tobytes()
             model.graph.initializer.append(onnx.helper.make_tensor(each.name, kind, tensor.shape, data, raw=True))
@@ -64,57 +65,65 @@ class OnnxBackend(Backend):
         raise NotImplementedError
 
     def require(self, call: Call) -> None:
-        checked_text(call)
+        checked_model(call)
 
     def run(self, call: Call, arguments: dict[str, Any]) -> Any:
-        text = checked_text(call)
+        model = checked_model(call)
         feeds = {name: arguments[name].detach().contiguous() for name in call.tensors}
-        frozen = [name for name in PARAMETERS if name in feeds and feeds[name].nbytes <= LARGEST_CONSTANT]
+        frozen = [name for name in model.graph.frozen_inputs if feeds[name].nbytes <= LARGEST_CONSTANT]
         constants = {name: _raw(feeds.pop(name)) for name in frozen}
-        key = (text, constants, torch.get_num_threads())
+        key = (model.text, constants, torch.get_num_threads())
         if self._loaded is None or self._loaded[0] != key:
             self._loaded = None  # frees the last model first
             with clock.untimed():
-                self._loaded = key, self.load(call, _serialised(text, constants))
+                self._loaded = key, self.load(call, _serialised(model.text, constants))
         outputs = self._loaded[1](feeds)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def script(self, call: Call) -> Script:
+        model = checked_model(call)
         imports, run = self.script_parts(call)
         setup = _SCRIPT.format(
             imports="\n".join(imports),
-            freeze=_FREEZE if set(PARAMETERS) & set(call.tensors) else "",
+            freeze=_FREEZE.format(names=model.graph.frozen_inputs) if model.graph.frozen_inputs else "",
             run="\n".join(8 * " " + line for line in run),
         )
-        return Script(setup.strip(), f'onnx_kernel("""\n{checked_text(call)}\n""")')
+        return Script(setup.strip(), f'onnx_kernel("""\n{model.text}\n""")')
+
+
+@dataclass(frozen=True)
+class Model:
+    """A call in ONNX's text syntax, and the graph that it was written from."""
+
+    text: str
+    graph: Graph
 
 
 @lru_cache(maxsize=8)
-def checked_text(call: Call) -> str:
+def checked_model(call: Call) -> Model:
     """The model for `call`: a valid one, or for `rejects(...)` one that ONNX forbids. Otherwise `Unsupported`."""
+    dtypes = {tensor.dtype for tensor in call.tensors.values()}
+    if unknown := dtypes - set(ONNX_TYPES):
+        raise Unsupported(f"opconform cannot hand {min(unknown)} tensors to an ONNX runtime")
+    graph = Graph(call)
     try:
-        text = model_text(call)
-        model = onnx.parser.parse_model(text)
-    except Unsupported:
-        raise
+        text = graph.text(get_mapping(call.op)(graph, call))
+        parsed = onnx.parser.parse_model(text)
+    except NotImplementedError as error:
+        raise Unsupported(str(error)) from error
     except Exception as error:
         if call.rejects:  # our own refusal must not pass for the runtime's
             raise Unsupported("these arguments have no ONNX form") from error
         raise
-    _check_dtype(call, model)
+    for op, dtype in graph.operations:
+        if f"tensor({ONNX_TYPES[dtype]})" not in onnx.defs.get_schema(op, OPSET).inputs[0].types:
+            raise Unsupported(f"ONNX's {op} does not take {ONNX_TYPES[dtype]}")
     if call.rejects:
-        if not _is_forbidden(model):
+        if not _is_forbidden(parsed):
             raise Unsupported("ONNX's own checks let this call through, so a runtime need not reject it")
-    elif call.op != "grid_sample" and len({tensor.dtype for tensor in call.tensors.values()}) > 1:
-        raise Unsupported("ONNX needs one dtype for all of this operator's tensors")
-    return text
-
-
-def _check_dtype(call: Call, model: onnx.ModelProto) -> None:
-    name = ONNX_TYPES[call.input.dtype]
-    for node in model.graph.node:
-        if f"tensor({name})" not in onnx.defs.get_schema(node.op_type, OPSET).inputs[0].types:
-            raise Unsupported(f"ONNX's {node.op_type} does not take {name}")
+    elif len(dtypes) > 1 and _is_forbidden(parsed):
+        raise Unsupported("ONNX needs one dtype for several of this operator's tensors")
+    return Model(text, graph)
 
 
 def _is_forbidden(model: onnx.ModelProto) -> bool:

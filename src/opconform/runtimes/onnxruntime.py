@@ -16,18 +16,17 @@ from torch import Tensor
 from opconform.backends.base import Description, Fallback, Unsupported
 from opconform.cases.model import Call
 from opconform.errors import BackendUnavailable, describe_error, suggest
-from opconform.language import parse_case
 from opconform.numerics.allowances import TF32, Allowances
-from opconform.runtimes.graph import OPSET
-from opconform.runtimes.mapping import model_text
-from opconform.runtimes.onnx_backend import OnnxBackend, Session
-from opconform.specs import get_spec
+from opconform.operators.onnx_graph import IR_VERSION, OPSET
+from opconform.runtimes.onnx_backend import OnnxBackend, Session, checked_model
 
 SUFFIX = "ExecutionProvider"
 CPU = "CPU" + SUFFIX
 NO_CPU_FALLBACK = ("session.disable_cpu_ep_fallback", "1")
 LEFT_TO_THE_CPU = "fallback to CPU EP has been explicitly disabled"
 FATAL_ONLY = 4  # errors are raised too
+#: A model that shows whether a provider starts.
+PROBE = f'<ir_version: {IR_VERSION}, opset_import: ["" : {OPSET}]> probe (float[2] x) => (float[2] y) {{y = Relu(x)}}'
 
 
 class OnnxRuntime(OnnxBackend):
@@ -40,10 +39,9 @@ class OnnxRuntime(OnnxBackend):
         if index and (not index.isdecimal() or self._provider == CPU):
             raise BackendUnavailable(f"{self._provider} has no device {index!r}")
         self._device = {"device_id": index} if index else {}
-        probe = parse_case("avg_pool2d(f32[1,1,2,2], 2)").last
         try:
-            model = onnx.parser.parse_model(model_text(probe)).SerializeToString()
-            started = self._session(probe, model, alone=False).get_providers()
+            model = onnx.parser.parse_model(PROBE).SerializeToString()
+            started = self._session("", model, alone=False).get_providers()
         except Exception as error:
             raise BackendUnavailable(f"{self._provider} cannot start: {describe_error(error, 500)}") from None
         if self._provider not in started:  # onnxruntime only logs this, and goes on with the CPU
@@ -61,13 +59,13 @@ class OnnxRuntime(OnnxBackend):
             return {**self._device, "precision_mode": "must_keep_origin_dtype", "dump_om_model": "0"}
         return self._device
 
-    def _session(self, call: Call, model: bytes, *, alone: bool) -> Any:
+    def _session(self, op: str, model: bytes, *, alone: bool) -> Any:
         options = ort.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), FATAL_ONLY
         options.enable_cpu_mem_arena = False  # an arena would hand back memory that holds the last, right result
         if alone and self._provider != CPU:
             options.add_session_config_entry(*NO_CPU_FALLBACK)
-        providers = [(self._provider, self._provider_options(call.op))]
+        providers = [(self._provider, self._provider_options(op))]
         return ort.InferenceSession(model, options, providers, enable_fallback=False)
 
     @contextmanager
@@ -83,24 +81,22 @@ class OnnxRuntime(OnnxBackend):
             raise
 
     def _opsets(self, call: Call) -> tuple[int, ...]:
-        """A provider's kernels lag behind ONNX. Opset 22 only added bfloat16 to our nodes, and 19 wrapping to Pad."""
-        if self._provider == CPU or call.input.dtype == "bf16":
+        """The opsets to try, newest first. A provider's kernels lag behind ONNX, but bfloat16 needs the newest."""
+        if self._provider == CPU or _has_bfloat16(call):
             return (OPSET,)
-        return (
-            (OPSET, 21, 18) if get_spec(call.op).kin == "pad" and call.args.get("mode") != "circular" else (OPSET, 21)
-        )
+        return tuple(sorted({OPSET, OPSET - 1, checked_model(call).graph.oldest_opset}, reverse=True))
 
     def _newest_session(self, call: Call, model: bytes) -> Any:
         for older in self._opsets(call)[1:]:
             try:
-                return self._session(call, model, alone=True)
+                return self._session(call.op, model, alone=True)
             except Exception as error:
                 if LEFT_TO_THE_CPU not in str(error):
                     raise
             parsed = onnx.load_from_string(model)
             parsed.opset_import[0].version = older
             model = parsed.SerializeToString()
-        return self._session(call, model, alone=True)
+        return self._session(call.op, model, alone=True)
 
     def load(self, call: Call, model: bytes) -> Session:
         session = self._newest_session(call, model)
@@ -133,7 +129,7 @@ class OnnxRuntime(OnnxBackend):
                 f"        if {LEFT_TO_THE_CPU!r} not in str(error):",
                 "            raise",
             ]
-        if any(tensor.dtype == "bf16" for tensor in call.tensors.values()):  # which NumPy lacks
+        if _has_bfloat16(call):  # which NumPy lacks
             run += [
                 "values = {name: ort.OrtValue.from_dlpack(each) for name, each in feeds.items()}",
                 "outputs = [torch.from_dlpack(each) for each in session.run_with_ort_values(None, values)]",
@@ -144,6 +140,10 @@ class OnnxRuntime(OnnxBackend):
                 "outputs = [torch.from_numpy(each) for each in session.run(None, arrays)]",
             ]
         return imports, run
+
+
+def _has_bfloat16(call: Call) -> bool:
+    return any(tensor.dtype == "bf16" for tensor in call.tensors.values())
 
 
 def _find_provider(name: str) -> str:

@@ -47,7 +47,7 @@ class OpenVino(OnnxBackend):
 
     def require(self, call: Call) -> None:
         super().require(call)
-        if call.input.dtype == "f64":
+        if any(tensor.dtype == "f64" for tensor in call.tensors.values()):
             raise Unsupported("OpenVINO has no float64 kernels; it would silently compute in float32")
 
     @contextmanager
@@ -82,11 +82,17 @@ class OpenVino(OnnxBackend):
             f"core, config = ov.Core(), {self._config()}",
             f"compiled = core.compile_model(core.read_model(model.SerializeToString()), {self._device!r}, config)",
         ]
-        if call.input.dtype == "bf16":  # which NumPy lacks; OpenVINO passes its bits as float16
+        if any(tensor.dtype == "bf16" for tensor in call.tensors.values()):  # NumPy lacks it, so it passes as float16
             run += [
-                "inputs = [ov.Tensor(x.view(torch.half).numpy(), list(x.shape), ov.Type.bf16) for x in feeds.values()]",
-                "outputs = [torch.from_numpy(each) for each in compiled(inputs).values()]",
-                "outputs[0] = outputs[0].view(torch.bfloat16)",
+                "inputs, outputs = [], []",
+                "for x in feeds.values():",
+                "    if x.dtype == torch.bfloat16:",
+                "        inputs.append(ov.Tensor(x.view(torch.half).numpy(), list(x.shape), ov.Type.bf16))",
+                "    else:",
+                "        inputs.append(x.numpy())",
+                "for port, array in compiled(inputs).items():",
+                "    y = torch.from_numpy(array)",
+                "    outputs.append(y.view(torch.bfloat16) if port.element_type == ov.Type.bf16 else y)",
             ]
         else:
             run += ["outputs = [torch.from_numpy(y) for y in compiled([x.numpy() for x in feeds.values()]).values()]"]

@@ -24,11 +24,12 @@ from opconform.engine.referees import referee_for
 from opconform.engine.settings import CheckSettings
 from opconform.numerics.compare import Mismatch
 from opconform.ops.base import INDICES, OUTPUT
+from opconform.ops.invoke import torch_source
 from opconform.reports.text import describe_failure
 from opconform.results.model import Result, Status, Symptom
 from opconform.tensors.values import tensor_seed
 from opconform.triage.looks import is_dirt
-from opconform.triage.script_calls import invocation_source, torch_source
+from opconform.triage.script_calls import invocation_source
 from opconform.triage.script_checks import Check
 from opconform.triage.script_inputs import Inputs
 

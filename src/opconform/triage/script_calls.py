@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import torch
-
 from opconform.cases.model import Call
-from opconform.ops.invoke import Kernel, split_arguments, torch_function
+from opconform.ops.invoke import Kernel, split_arguments
 from opconform.triage.script_inputs import source_of
 
 
@@ -14,13 +12,6 @@ class _Name(str):
 
     def __repr__(self) -> str:
         return str(self)
-
-
-def torch_source(call: Call) -> str | None:
-    op = f"conv{len(call.tensors['weight'].shape) - 2}d" if call.op == "npu_convolution" else call.op
-    if op == "constant_pad_nd":
-        return "torch.constant_pad_nd"
-    return f"F.{op}" if torch_function(op) is getattr(torch.nn.functional, op, None) else None
 
 
 def invocation_source(function: str, call: Call, tensors: dict[str, str], kernel: Kernel | None = None) -> str:

@@ -13,11 +13,11 @@ from opconform.engine.referee import operands_of
 from opconform.numerics.compare import Mismatch, same_values
 from opconform.numerics.lazy import lazy
 from opconform.ops.base import INDICES, OUTPUT
-from opconform.ops.invoke import invoke, torch_function
+from opconform.ops.invoke import invoke, torch_function, torch_source
 from opconform.ops.registry import OPS
 from opconform.results.model import Result, Symptom, result_label
 from opconform.tensors.buffers import HostTensor
-from opconform.triage.script_calls import invocation_source, torch_source
+from opconform.triage.script_calls import invocation_source
 from opconform.triage.script_inputs import SPELLED_OUT, Inputs, source_of, tensor_source
 
 
