@@ -54,6 +54,7 @@ def test_no_heavy_library_is_imported(tmp_path, command):
         ("run.json", lambda text: text[:40], "truncated"),
         ("run.json", lambda text: '{"name": "other"}', "another program"),
         ("run.json", lambda text: json.dumps(json.loads(text) | {"format_version": 99}), "upgrade opconform"),
+        ("run.json", lambda text: json.dumps(json.loads(text) | {"seed": "0"}), "got `str` - at `$.seed`"),
         ("results.jsonl", None, "cannot read"),
         ("results.jsonl", lambda text: "oops\n" + text, "results.jsonl:1"),
     ],

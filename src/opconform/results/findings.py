@@ -4,30 +4,31 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any
 
 from opconform.results.harm import Harm, error_size
 from opconform.results.migration import migrate
 from opconform.results.model import Result, Status
+from opconform.results.stored import Element, Spelled, validated
 
 NOT_EXPLAINED = "not explained"
+
+#: A list of rows.
+Grid = list[list[Element | Spelled]]
 
 
 @dataclass
 class Picture:
-    """One plane of the failing tensor, cropped around its worst element. Each grid is a list of rows.
-
-    Numbers that JSON lacks are the strings "nan", "inf" and "-inf".
-    """
+    """One plane of the failing tensor, cropped around its worst element."""
 
     #: The index of the top left element in the whole tensor, and that tensor's shape.
     corner: list[int]
     shape: list[int]
-    got: list[list[float | str]]
-    expected: list[list[float | str]]
+    got: Grid
+    expected: Grid
     #: Error over bound. An element is wrong if this is above 1.
-    excess: list[list[float | str]]
+    excess: Grid
     #: The case that it shows: the finding's, or a roomier one that fails in the same way.
     case: str | None = None
 
@@ -75,17 +76,15 @@ class Finding:
         results = {"result": self.result.to_json(), "worst_result": self.worst_result and self.worst_result.to_json()}
         return {**vars(self), **results, "picture": self.picture and vars(self.picture), "harm": str(self.harm)}
 
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> Finding:
-        """Raises KeyError, TypeError or ValueError for an object that is no finding."""
-        finding = cls(**{each.name: data[each.name] for each in fields(cls) if each.name in data})
-        finding.result = migrate(Result.from_json(data["result"]))
-        finding.worst_result = migrate(Result.from_json(data["worst_result"])) if data.get("worst_result") else None
-        finding.picture = Picture(**data["picture"]) if data.get("picture") else None
-        grids = (finding.picture.got, finding.picture.expected, finding.picture.excess) if finding.picture else ()
-        for value in (cell for grid in grids for row in grid for cell in row):
-            float(value)
-        return finding
+
+def findings_from_json(data: Any) -> list[Finding]:
+    """Raises ValueError for anything that is no list of findings."""
+    findings = validated(data, list[Finding])
+    for finding in findings:
+        migrate(finding.result)
+        if finding.worst_result:
+            migrate(finding.worst_result)
+    return findings
 
 
 def harm_order(finding: Finding) -> tuple[object, ...]:

@@ -14,10 +14,11 @@ from typing import IO, Any
 from filelock import FileLock, Timeout
 
 from opconform.errors import UsageError
-from opconform.results.findings import Finding
+from opconform.results.findings import Finding, findings_from_json
 from opconform.results.migration import migrate
 from opconform.results.model import Result
 from opconform.results.run_info import FORMAT_VERSION, TOOL, RunInfo
+from opconform.results.stored import validated
 
 DEFAULT_FOLDER = Path("opconform-results")
 RUN, JOURNAL, FINDINGS, REPRO = "run.json", "results.jsonl", "findings.json", "repro"
@@ -48,24 +49,24 @@ class ResultsFolder:
                 "opconform reads; upgrade opconform"
             )
         try:
-            return RunInfo.from_json(data)
-        except TypeError as error:
+            return validated(data, RunInfo)
+        except ValueError as error:
             raise UsageError(f"{self.path / RUN} is damaged: {error}") from None
 
     def results(self) -> Iterator[Result]:
         """Streams the journal. A half-written last line is skipped with a warning; any other damage is an error."""
-        path, damaged = self.path / JOURNAL, None
+        path, damaged, cause = self.path / JOURNAL, None, ""
         try:
             with path.open("rb") as lines:
                 for number, line in enumerate(lines, 1):
                     if not line.strip():
                         continue
                     if damaged:
-                        raise UsageError(f"{path}:{damaged}: this line is not a result; the file is damaged")
+                        raise UsageError(f"{path}:{damaged}: this line is not a result ({cause}); the file is damaged")
                     try:
                         result = migrate(Result.from_json(json.loads(line)))
-                    except (ValueError, TypeError, KeyError, AttributeError):
-                        damaged = number
+                    except (ValueError, RecursionError) as error:
+                        damaged, cause = number, error.msg if isinstance(error, json.JSONDecodeError) else str(error)
                     else:
                         yield result
         except OSError as error:
@@ -78,9 +79,9 @@ class ResultsFolder:
         if not (self.path / FINDINGS).exists():
             return []
         try:
-            return [Finding.from_json(each) for each in self._read_json(FINDINGS)]
-        except (ValueError, TypeError, KeyError, AttributeError) as error:
-            raise UsageError(f"{self.path / FINDINGS} is damaged: {error!r}") from None
+            return findings_from_json(self._read_json(FINDINGS))
+        except ValueError as error:
+            raise UsageError(f"{self.path / FINDINGS} is damaged: {error}") from None
 
     def _read_json(self, name: str) -> Any:
         try:

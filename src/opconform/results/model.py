@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any
 
 from opconform.cases.model import Call, Case
 from opconform.results.error_text import telling_lines
+from opconform.results.stored import Element, spelled, validated
 
 #: Results go by these names, and each gradient by the name of its tensor.
 OUTPUT = "output"
@@ -81,8 +82,8 @@ class Worst:
     """The element that is furthest outside its bound."""
 
     index: tuple[int, ...]
-    got: float
-    expected: float
+    got: Element
+    expected: Element
     bound: float
 
     @property
@@ -218,39 +219,18 @@ class Result:
         if self.message in ("", self.reason):
             del data["message"]
         if self.worst is not None:
-            data["worst"] = {name: _spelled(value) for name, value in vars(self.worst).items()}
+            data["worst"] = {name: spelled(value) for name, value in vars(self.worst).items()}
         if self.error is not None:
-            data["error"] = _spelled(self.error)
+            data["error"] = spelled(self.error)
         return data
 
     @classmethod
-    def from_json(cls, data: dict[str, Any]) -> Result:
-        """Raises KeyError, TypeError or ValueError for an object that is no result. Unknown keys are ignored."""
-        result = cls(**{name: value for name, value in data.items() if name in _FIELDS} | {"case": data["case"]})
-        for name, value in data.items():
-            if name in _TYPES and not isinstance(value, _TYPES[name]):
-                raise TypeError(f"`{name}` has the wrong type")
-        result.status = Status(result.status)
-        if result.symptom is not None:
-            result.symptom = Symptom(result.symptom)
-        if result.error is not None:
-            result.error = float(result.error)
-        if worst := data.get("worst"):
-            numbers = (worst[name] for name in ("got", "expected", "bound"))
-            result.worst = Worst(tuple(worst["index"]), *(float(n) if isinstance(n, str) else n for n in numbers))
+    def from_json(cls, data: Any) -> Result:
+        """Raises ValueError for anything that is no result."""
+        result = validated(data, cls)
+        if not result.case:  # only a verdict may lack it, and none is stored
+            raise ValueError("Object missing required field `case`")
         return result
-
-
-_FIELDS = {each.name for each in fields(Result)}
-_TYPES: dict[str, Any] = {
-    **dict.fromkeys(("case", "op", "dtype", "layout", "message"), str),
-    **dict.fromkeys(("reason", "tensor", "mode", "origin", "worker", "known", "possible_cause"), str | None),
-    **dict.fromkeys(("wrong", "elements", "call", "attempt"), int | None),
-    **dict.fromkeys(("closeness", "device_seconds"), int | float | None),
-    "formats": dict | None,
-    "also": list | None,
-    **dict.fromkeys(("backward", "inherited"), bool),
-}
 
 
 def too_large_for_the_device(result: Result) -> Result:
@@ -259,7 +239,3 @@ def too_large_for_the_device(result: Result) -> Result:
     return replace(
         result, status=Status.SKIPPED, reason=reason, message=reason, call=None, attempt=None, exception=None
     )
-
-
-def _spelled(value: Any) -> Any:
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import re
-from dataclasses import asdict, dataclass, field, fields
-from typing import Any
+from dataclasses import asdict, dataclass, field
+from typing import Annotated, Any
+
+from msgspec import Meta
 
 from opconform.results.gate import Support, Tally, regressions
 from opconform.version import __version__
 
-#: Of the whole results folder. Raise it, with a migration in `from_json`, when older readers would misread a file.
+#: Of the whole results folder. Raise it, with a step in `migration.py`, when older readers would misread a file.
 FORMAT_VERSION = 1
 TOOL = "opconform"
 #: The reason in `left_out` for the cases of operators that were given up.
 GAVE_UP = "given up"
+
+_Pair = Annotated[list[int], Meta(min_length=2, max_length=2)]
+#: An operator, a direction and a dtype.
+_CellName = Annotated[str, Meta(pattern=r"^\S+ \S+ \S+$")]
 
 
 @dataclass
@@ -31,7 +37,7 @@ class RunInfo:
     rerun_options: list[str] = field(default_factory=list)
     targets: list[str] = field(default_factory=list)
     #: This run's number from 1, and how many there are.
-    shard: list[int] | None = None
+    shard: _Pair | None = None
     #: Of a merged folder: the shards that it lacks.
     missing_shards: list[int] = field(default_factory=list)
     #: Digests of what a resumed run or another shard must share with this one.
@@ -48,7 +54,7 @@ class RunInfo:
     #: The entries that no checked case was about.
     unreached_expectations: list[str] = field(default_factory=list)
     #: What the expectations file says was checked, and its entries' counts beside this run's.
-    expected_support: dict[str, list[int]] = field(default_factory=dict)
+    expected_support: dict[_CellName, _Pair] = field(default_factory=dict)
     tallies: list[Tally] = field(default_factory=list)
     #: What those two show to have become worse. Any fails the run.
     regressions: list[str] = field(default_factory=list)
@@ -89,22 +95,3 @@ class RunInfo:
 
     def to_json(self) -> dict[str, Any]:
         return {"tool": TOOL, "format_version": FORMAT_VERSION, **asdict(self)}
-
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> RunInfo:
-        """Raises TypeError for an object that does not describe a run."""
-        info, blank = cls(**{each.name: data[each.name] for each in fields(cls) if each.name in data}), cls("")
-        for name, default in vars(blank).items():
-            wanted = (int, float) if isinstance(default, float) else type(default)
-            if default is not None and not isinstance(getattr(info, name), wanted):
-                raise TypeError(f"`{name}` is not of type {type(default).__name__}")
-        if info.shard is not None and [type(each) for each in info.shard] != [int, int]:
-            raise TypeError("`shard` is not two numbers")
-        if not all(type(count) is int for count in info.left_out.values()):
-            raise TypeError("`left_out` does not hold counts")
-        info.tallies = [Tally(**each) for each in data.get("tallies", ())]
-        try:
-            Support.from_json(info.expected_support)
-        except ValueError:
-            raise TypeError("`expected_support` does not hold counts") from None
-        return info

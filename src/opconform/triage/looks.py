@@ -17,8 +17,9 @@ from opconform.engine.referees import referee_for
 from opconform.engine.settings import CheckSettings
 from opconform.numerics.allowances import MEANINGS
 from opconform.numerics.compare import Mismatch
-from opconform.results.findings import Picture
+from opconform.results.findings import Grid, Picture
 from opconform.results.model import Result
+from opconform.results.stored import spelled
 from opconform.tensors.buffers import poison
 from opconform.tensors.values import is_finite
 
@@ -128,10 +129,10 @@ def _picture(mismatch: Mismatch, index: tuple[int, ...], case: Case) -> Picture:
         corner[axis] = int(np.clip(index[axis] - length // 2, 0, max(shape[axis] - length, 0)))
         window[axis] = slice(corner[axis], corner[axis] + length)
 
-    def grid(tensor: Tensor) -> list[list[float | str]]:
+    def grid(tensor: Tensor) -> Grid:
         part = torch.atleast_2d(tensor[tuple(window)])
         rows = part.reshape(-1, part.shape[-1]).tolist()
-        return [[each if math.isfinite(each) else str(each) for each in row] for row in rows]
+        return [[spelled(each) for each in row] for row in rows]
 
     ratio = ((mismatch.got.double() - mismatch.expected.double()).abs() / mismatch.bound).nan_to_num(math.inf, math.inf)
     excess = torch.where(mismatch.wrong, ratio.clamp(min=1.01), torch.where(ratio <= 1, ratio, 0))
