@@ -13,7 +13,7 @@ from pathlib import Path
 from mixed_kernels import CRASHES
 
 from opconform.engine.messages import Task
-from opconform.engine.pool import Pool
+from opconform.engine.pool import WorkerPool
 from opconform.engine.settings import CheckSettings
 from opconform.faults.library import faults
 from opconform.language import parse_case
@@ -66,7 +66,7 @@ def sample_of(op):
 def pool_with(pairs, path):
     names = {op: [name for each, name in pairs if each == op] for op, _ in pairs}
     path.write_text(KERNELS.format(folder=str(Path(__file__).parent), names=names))
-    return Pool([str(path)], SETTINGS)
+    return WorkerPool([str(path)], SETTINGS)
 
 
 def stored_run(pool, tasks, path):

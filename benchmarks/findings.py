@@ -19,16 +19,18 @@ from pathlib import Path
 
 import fault_sets
 
-from opconform.engine.child import run_errand, shut_down, warm_up
-from opconform.engine.messages import Errand, Task
-from opconform.engine.pool import Pool
+from opconform.engine.fork_server import shut_down, warm_up
+from opconform.engine.messages import Task
+from opconform.engine.pool import WorkerPool
 from opconform.engine.settings import CheckSettings
+from opconform.engine.supervision import ask_once
 from opconform.faults.library import alternatives, faults
 from opconform.language import parse_case
 from opconform.results.folder import ResultsFolder
 from opconform.results.run_info import RunInfo
 from opconform.suites.targets import Selection, load_target
 from opconform.triage.findings import Triage
+from opconform.triage.requests import TryScript
 
 SETTINGS = CheckSettings()
 SAMPLE, HEAVY = 700, 500_000
@@ -51,7 +53,7 @@ def judge(fault, tasks, work):
     kernels.write_text(FAULTY.format(name=fault.name))
     # A kernels file sees no NPU formats. Those faults run as sim:NAME, and their scripts cannot be tried fixed.
     by_file = fault.kind != "npu-format"
-    with Pool([str(kernels) if by_file else f"sim:{fault.name}"], SETTINGS, jobs=1) as pool, folder.locked():
+    with WorkerPool([str(kernels) if by_file else f"sim:{fault.name}"], SETTINGS, jobs=1) as pool, folder.locked():
         if not (folder.has_run() and folder.info().complete):
             pool.start()
             folder.start(RunInfo(pool.backends[0]))
@@ -71,9 +73,7 @@ def judge(fault, tasks, work):
         return "no script"
     kernels.write_text(FIXED.format(name=fault.name))
     script = (folder.path / finding.repro).read_text()
-    outcome = (
-        run_errand(None, SETTINGS, Errand("opconform.triage.repro:try_script", (script,))) if by_file else "passed"
-    )
+    outcome = ask_once(TryScript(script), SETTINGS) if by_file else "passed"
     return "ok" if outcome == "passed" else f"the script {outcome} on the fixed kernel"
 
 

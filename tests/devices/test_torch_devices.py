@@ -10,7 +10,7 @@ from opconform.backends.base import Backend, Fallback, Unsupported
 from opconform.backends.torch_device import Cuda, TorchDevice
 from opconform.engine import machine
 from opconform.engine.messages import Task
-from opconform.engine.pool import Pool
+from opconform.engine.pool import WorkerPool
 from opconform.engine.settings import CheckSettings
 from opconform.language import parse_case
 from opconform.numerics.allowances import Allowances
@@ -112,5 +112,5 @@ def test_many_cores_need_no_more_memory_than_eight(monkeypatch):
     task, needs = Task.of(parse_case("group_norm(f32[64,64,512,512], 8)")), []
     for cores in (8, 192):
         monkeypatch.setattr(machine, "core_count", lambda cores=cores: cores)
-        needs.append(Pool(["cpu"], CheckSettings(), 1)._need(task))
+        needs.append(WorkerPool(["cpu"], CheckSettings(), 1)._need(task))
     assert needs[0] == needs[1] > 0

@@ -41,8 +41,8 @@ def test_alternatives_pass_smoke(tmp_path):
 def test_an_exception_is_no_catch(monkeypatch):
     fault = faults()[0]
     payloads = [Task.of(parse_case(fault.witness)).payload]
-    assert trials.first_catch(None, CheckSettings(), fault.name, payloads) is not None
+    assert trials.first_catch(CheckSettings(), fault.name, payloads) is not None
     monkeypatch.setattr(
         trials, "_backend", lambda name: VariantBackend(replace(fault, implementation=lambda call: 1 / 0))
     )
-    assert trials.first_catch(None, CheckSettings(), fault.name, payloads) is None
+    assert trials.first_catch(CheckSettings(), fault.name, payloads) is None

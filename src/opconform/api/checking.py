@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from opconform.api.isolated import Answer, run_isolated
+from opconform.api.isolated import run_isolated
 from opconform.api.outcome import Outcome
 from opconform.backends.names import kernels_path
 from opconform.cases.model import Case
@@ -71,7 +71,6 @@ def _cases(case: str | Case) -> list[Case]:
 def check_cases(cases: Sequence[Case], backend: Any, settings: CheckSettings, device: str = "cpu") -> Outcome:
     """In a worker, unless the backend or one of the operators exists only in this process."""
     homes = {HOMES[call.op] for case in cases for call in case.calls if call.op in HOMES}
-    answer: Answer
     if isinstance(backend, str) and None not in homes:
         kernels = kernels_path(backend)
         files = {*settings.operator_paths(), *filter(None, homes)}

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from opconform.api.isolated import Answer
+from opconform.api.messages import CheckAnswer
 from opconform.backends.base import Backend
 from opconform.backends.functions import Functions
 from opconform.backends.names import kernels_path
@@ -98,7 +98,7 @@ def _withhold_doubtful_passes(cases: Sequence[Case], results: list[Result], sett
                     result.status, result.reason, result.closeness = Status.UNDECIDED, doubt, None
 
 
-def run_here(cases: Sequence[Case], backend: Any, settings: CheckSettings, device: str) -> Answer:
+def run_here(cases: Sequence[Case], backend: Any, settings: CheckSettings, device: str) -> CheckAnswer:
     """The caller's inference mode, autocast and default device are set aside, since each would change the verdict."""
     # torch 2.6's get_default_device does not see `with torch.device(...)`.
     on_cpu = nullcontext() if torch.empty(0).is_cpu else torch.device("cpu")
@@ -107,4 +107,4 @@ def run_here(cases: Sequence[Case], backend: Any, settings: CheckSettings, devic
         opened = as_backend(backend, settings.allow, device)
         results = [_check(case, opened, settings) for case in cases]
         _withhold_doubtful_passes(cases, results, settings)
-        return Answer(results, opened.describe().simulated)
+        return CheckAnswer(results, opened.describe().simulated)

@@ -1,157 +1,101 @@
-"""Runs cases for the Python API outside the caller's process. No torch.
-
-A helper process holds the worker pools. Starting them from the caller would take over its `multiprocessing` fork
-server, and would import its main script again in each worker.
-"""
+"""Runs cases for the Python API outside the caller's process, through the pool server. No torch."""
 
 from __future__ import annotations
 
 import atexit
 import os
-import pickle
 import subprocess
 import sys
-import tempfile
 import threading
-from contextlib import suppress
+from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import NamedTuple
 
+from opconform.api.messages import CheckAnswer, CheckRequest
 from opconform.backends.names import kernels_path
 from opconform.backends.sources import fingerprint
-from opconform.engine.messages import Errand, Task
+from opconform.engine.messages import Task
+from opconform.engine.process import ChildProcess, ProcessLost
 from opconform.engine.settings import CheckSettings
 from opconform.errors import BackendUnavailable, UsageError
-from opconform.results.model import Result
 
-#: Backends that stay open. Each holds a process, and perhaps a device's memory.
-OPEN_BACKENDS = 4
+#: The pool server gets this long to stop its workers.
 EXIT_SECONDS = 5
-_START = "import sys; sys.path[:] = sys.argv[1:]; from opconform.api.isolated import serve; serve()"
+_START = "import sys; sys.path[:] = sys.argv[2:]; from opconform.api.pool_server import serve; serve(int(sys.argv[1]))"
 
 
-class _Request(NamedTuple):
-    backend: str
-    settings: CheckSettings
-    #: Of the user's files, so that an edit opens the backend again.
-    fingerprints: tuple[str, ...]
-    tasks: list[Task]
-    folder: str
-    path: list[str]
+class _ServerProcess(ChildProcess):
+    def _start(self, connection: Connection) -> int:
+        self._process = subprocess.Popen(
+            [sys.executable, "-c", _START, str(connection.fileno()), *_import_path()],
+            stdin=subprocess.DEVNULL,
+            stdout=self._log,
+            stderr=self._log,
+            pass_fds=[connection.fileno()],
+            start_new_session=True,
+        )
+        os.unlink(self._log_path)  # so that a caller that is killed leaves no file behind
+        return self._process.pid
+
+    def exit_code(self, wait_seconds: float = 0) -> int | None:
+        try:
+            return self._process.wait(wait_seconds)
+        except subprocess.TimeoutExpired:
+            return None
+
+    def _stop(self) -> None:
+        self._process.terminate()
+        self.exit_code(EXIT_SECONDS)
 
 
-class Answer(NamedTuple):
-    results: list[Result]
-    simulated: bool
+class _Client:
+    """Starts the pool server when it is needed, and passes it one request at a time."""
 
-
-class _Helper:
     def __init__(self) -> None:
-        self._lock, self._owner = threading.Lock(), os.getpid()
-        self._process: subprocess.Popen[bytes] | None = None
+        self.forget_server()
 
-    def ask(self, request: _Request) -> Answer:
-        if self._owner != os.getpid():  # a forked child must not share its parent's pipes
-            self._lock, self._owner, self._process = threading.Lock(), os.getpid(), None
+    def forget_server(self) -> None:
+        """A forked child must not share its parent's server."""
+        self._lock = threading.Lock()
+        self._server: _ServerProcess | None = None
+
+    def ask(self, request: CheckRequest) -> CheckAnswer:
         with self._lock:
-            process = self._process if self._process and self._process.poll() is None else self._start()
-            assert process.stdin and process.stdout
-            try:
-                pickle.dump(request, process.stdin)
-                process.stdin.flush()
-                answer = pickle.load(process.stdout)
-            except BaseException as error:  # such as Ctrl-C, after which its answer would go to the next question
-                self._errors.seek(0)
-                words = self._errors.read()[-600:].decode(errors="replace")
-                process.terminate()
+            if self._server is None or self._server.exit_code() is not None:
                 self.close()
-                if isinstance(error, (EOFError, BrokenPipeError)):
-                    raise BackendUnavailable(f"opconform's helper process ended: {words}") from None
+                self._server = _ServerProcess()
+            try:
+                self._server.send(request)
+                answer = self._server.receive()
+            except ProcessLost as lost:
+                self.close()
+                raise BackendUnavailable(f"opconform's helper process ended: {lost}") from None
+            except BaseException:  # such as Ctrl-C, after which the answer would go to the next request
+                self.close()
                 raise
         if isinstance(answer, UsageError):
             raise answer
         return answer
 
-    def _start(self) -> subprocess.Popen[bytes]:
-        self.close()
-        self._errors = tempfile.TemporaryFile()  # noqa: SIM115
-        command, pipe = [sys.executable, "-c", _START, *_import_path()], subprocess.PIPE
-        self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=self._errors, start_new_session=True)
-        return self._process
-
     def close(self) -> None:
-        process, self._process = self._process, None
-        if process is None or self._owner != os.getpid():
-            return
-        with suppress(OSError, ValueError, subprocess.TimeoutExpired):
-            process.communicate(pickle.dumps(None), timeout=EXIT_SECONDS)
-        process.kill()
-        process.wait()
-        self._errors.close()
+        server, self._server = self._server, None
+        if server is not None:
+            server.close()
 
 
-_helper = _Helper()
-atexit.register(_helper.close)
+_client = _Client()
+atexit.register(_client.close)
+os.register_at_fork(after_in_child=_client.forget_server)
 
 
 def _import_path() -> list[str]:
     return [os.path.abspath(folder) for folder in sys.path if isinstance(folder, str)]
 
 
-def run_isolated(tasks: list[Task], backend: str, settings: CheckSettings) -> Answer:
+def run_isolated(tasks: list[Task], backend: str, settings: CheckSettings) -> CheckAnswer:
     """A crash that takes two cases gives one more result than there are tasks. Raises `BackendUnavailable`."""
     files: list[Path] = settings.operator_paths()
     if path := kernels_path(backend):
         files.append(path)
         backend = str(path.resolve())
     fingerprints = tuple(map(fingerprint, files))
-    return _helper.ask(_Request(backend, settings, fingerprints, tasks, os.getcwd(), _import_path()))
-
-
-def serve() -> None:
-    """The helper process."""
-    import signal
-
-    from opconform.engine.child import run_errand, shut_down
-    from opconform.engine.pool import Pool
-
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
-    requests, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)
-    pools: dict[tuple[object, ...], tuple[Pool, bool]] = {}
-
-    def open_pool(name: str, settings: CheckSettings) -> tuple[Pool, bool]:
-        if name == "auto" or name.endswith(":all"):
-            name = run_errand(None, settings, Errand("opconform.engine.errands:resolve_backend", (name,)))[0][0]
-        pool = Pool([name], settings, jobs=1)
-        try:
-            return pool, pool.start()[0].simulated
-        except BaseException:
-            pool.close()
-            raise
-
-    def answer(request: _Request) -> Answer | UsageError:
-        os.chdir(request.folder)
-        sys.path[:] = request.path
-        key = request[:3]
-        try:
-            pools[key] = pools.pop(key) if key in pools else open_pool(request.backend, request.settings)
-            pool, simulated = pools[key]
-            if len(pools) > OPEN_BACKENDS:
-                pools.pop(next(iter(pools)))[0].close()
-            return Answer(list(pool.run(request.tasks)), simulated)
-        except UsageError as error:
-            if key in pools:
-                pools.pop(key)[0].close()
-            return error
-
-    try:
-        with suppress(EOFError):
-            while request := pickle.load(requests):
-                pickle.dump(answer(request), answers)
-                answers.flush()
-    finally:
-        for pool, _ in pools.values():
-            pool.close()
-        shut_down()
+    return _client.ask(CheckRequest(backend, settings, fingerprints, tasks, os.getcwd(), _import_path()))

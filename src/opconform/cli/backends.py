@@ -6,8 +6,9 @@ from __future__ import annotations
 def backends() -> None:
     """Say what can run here, and why the others cannot."""
     from opconform.backends.names import known_backends
-    from opconform.engine.child import Child, resolve_backends
+    from opconform.engine.resolve import resolve_backends
     from opconform.engine.settings import CheckSettings
+    from opconform.engine.supervision import try_backend
     from opconform.errors import BackendUnavailable
     from opconform.reports.text import printable
 
@@ -19,8 +20,7 @@ def backends() -> None:
     print(printable(f"{'auto':<13}{meaning}"))
     for name in known_backends():
         try:
-            with Child(name, settings) as child:
-                status = f"available: {child.wait_until_ready().device}"
+            status = f"available: {try_backend(name, settings).device}"
         except BackendUnavailable as error:
             status = str(error).removeprefix(f"backend {name} ").removeprefix("is ")
         print(printable(f"{name:<12} {status}"), flush=True)

@@ -42,5 +42,5 @@ def _run() -> None:
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)
     finally:
-        if child := sys.modules.get("opconform.engine.child"):
-            child.shut_down()
+        if fork_server := sys.modules.get("opconform.engine.fork_server"):
+            fork_server.shut_down()

@@ -17,7 +17,8 @@ from opconform.errors import UsageError
 
 if TYPE_CHECKING:
     from opconform.cases.model import Case
-    from opconform.faults.score import Entry, Scorer
+    from opconform.faults.requests import LibraryKernel
+    from opconform.faults.score import Scorer
 
 
 def selftest(
@@ -38,7 +39,7 @@ def selftest(
     list_only: Annotated[bool, typer.Option("--list", help="Only list the library.")] = False,
 ) -> None:
     """Say which known kinds of fault these cases would catch. Exits with 1 if they miss one."""
-    from opconform.engine.child import warm_up
+    from opconform.engine.fork_server import warm_up
     from opconform.engine.pool import default_jobs
     from opconform.faults.score import Scorer
     from opconform.runs.config import configure, parse_duration
@@ -73,7 +74,7 @@ def selftest(
             raise typer.Exit(_score_faults(scorer, faults, cases))
 
 
-def _score_faults(scorer: Scorer, faults: Sequence[Entry], cases: Iterable[Case]) -> int:
+def _score_faults(scorer: Scorer, faults: Sequence[LibraryKernel], cases: Iterable[Case]) -> int:
     from opconform.reports.text import printable
     from opconform.runs.progress import Meter
 
@@ -96,10 +97,10 @@ def _score_faults(scorer: Scorer, faults: Sequence[Entry], cases: Iterable[Case]
         print(f"{kind:<16}{count - misses[kind]:>4} of {count}")
     print(f"\nCaught {len(faults) - len(missed)} of {len(faults)} simulated faults; missed {len(missed)}.")
     print("`opconform run --backend sim:NAME` shows one at work.")
-    return int(bool(missed))
+    return 1 if missed else 0
 
 
-def _check_alternatives(scorer: Scorer, correct: Sequence[Entry], cases: Iterable[Case]) -> int:
+def _check_alternatives(scorer: Scorer, correct: Sequence[LibraryKernel], cases: Iterable[Case]) -> int:
     from opconform.reports.text import failure_note, plural
     from opconform.results.model import Status
 
@@ -121,4 +122,4 @@ def _check_alternatives(scorer: Scorer, correct: Sequence[Entry], cases: Iterabl
     print(
         f"\n{plural(alarms.total(), 'false alarm')} in {runs.total():,} runs of {plural(len(runs), 'correct kernel')}."
     )
-    return int(bool(alarms))
+    return 1 if alarms else 0

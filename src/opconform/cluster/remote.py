@@ -11,10 +11,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from opconform.engine.child import Lost, resolve_backends, warm_up
 from opconform.engine.cutoff import Cutoff
-from opconform.engine.messages import Ready, Task
-from opconform.engine.pool import Pool
+from opconform.engine.fork_server import warm_up
+from opconform.engine.messages import Ready, RequestFailed, Task
+from opconform.engine.pool import WorkerPool
+from opconform.engine.process import ProcessLost
+from opconform.engine.resolve import resolve_backends
 from opconform.engine.settings import CheckSettings
 from opconform.errors import BackendUnavailable
 from opconform.results.model import Result, Status
@@ -25,7 +27,7 @@ IDLE_SECONDS = 120
 
 
 @dataclass(frozen=True)
-class Job:
+class ClusterJob:
     """What travels with every request, since a worker may have joined just now."""
 
     token: str
@@ -35,12 +37,12 @@ class Job:
 
 
 @dataclass
-class _Guest:
+class _HostedRun:
     """One run's processes and files on this worker."""
 
     folder: tempfile.TemporaryDirectory[str]
     paths: dict[str, str] = field(default_factory=dict)
-    pools: dict[str, Pool] = field(default_factory=dict)
+    pools: dict[str, WorkerPool] = field(default_factory=dict)
     busy: int = 0
     timer: threading.Timer | None = None
 
@@ -49,74 +51,74 @@ class _Guest:
         return self.paths.get(backend, backend), replace(settings, operator_files=files)
 
 
-_guests: dict[str, _Guest] = {}
+_hosted_runs: dict[str, _HostedRun] = {}
 _lock = threading.Lock()
 
 
-def _unpack(job: Job) -> _Guest:
+def _unpack(job: ClusterJob) -> _HostedRun:
     if job.version != __version__:
         raise BackendUnavailable(f"a Dask worker has opconform {__version__}, and this machine has {job.version}")
     multiprocessing.current_process().daemon = False  # a nanny's workers are daemonic, and those may start no process
     warm_up(backward=True)
-    guest = _Guest(tempfile.TemporaryDirectory(prefix="opconform-"))
+    hosted = _HostedRun(tempfile.TemporaryDirectory(prefix="opconform-"))
     for number, (name, sources) in enumerate(job.files.items()):
-        root = Path(guest.folder.name).resolve() / f"{job.token}-{number}"
+        root = Path(hosted.folder.name).resolve() / f"{job.token}-{number}"
         for relative, content in sources.items():
             (root / relative).parent.mkdir(parents=True, exist_ok=True)
             (root / relative).write_bytes(content)
-        guest.paths[name] = str(root / next(iter(sources)))
-    return guest
+        hosted.paths[name] = str(root / next(iter(sources)))
+    return hosted
 
 
 @contextmanager
-def _visit(job: Job) -> Iterator[_Guest]:
+def _hosting(job: ClusterJob) -> Iterator[_HostedRun]:
     with _lock:
-        if job.token not in _guests:
-            _guests[job.token] = _unpack(job)
-        guest = _guests[job.token]
-        guest.busy += 1
-        if guest.timer:
-            guest.timer.cancel()
+        if job.token not in _hosted_runs:
+            _hosted_runs[job.token] = _unpack(job)
+        hosted = _hosted_runs[job.token]
+        hosted.busy += 1
+        if hosted.timer:
+            hosted.timer.cancel()
     try:
-        yield guest
+        yield hosted
     finally:
         with _lock:
-            guest.busy -= 1
-            if not guest.busy:
-                guest.timer = threading.Timer(IDLE_SECONDS, leave, (job.token,))
-                guest.timer.daemon = True
-                guest.timer.start()
+            hosted.busy -= 1
+            if not hosted.busy:
+                hosted.timer = threading.Timer(IDLE_SECONDS, stop_run, (job.token,))
+                hosted.timer.daemon = True
+                hosted.timer.start()
 
 
-def leave(token: str, forget: bool = True) -> None:
+def stop_run(token: str, forget: bool = True) -> None:
     """Stop the run's processes. `forget` also removes its files."""
     with _lock:
-        guest = _guests.pop(token, None) if forget else _guests.get(token)
-        stopping = [guest.pools.pop(slot) for slot in list(guest.pools)] if guest else []
+        hosted = _hosted_runs.pop(token, None) if forget else _hosted_runs.get(token)
+        stopping = [hosted.pools.pop(slot) for slot in list(hosted.pools)] if hosted else []
     for each in stopping:
         each.close()
-    if guest and forget:
-        guest.folder.cleanup()
+    if hosted and forget:
+        hosted.folder.cleanup()
 
 
-def resolve(job: Job, backend: str) -> tuple[list[str], list[str]]:
-    with _visit(job):
+def resolve(job: ClusterJob, backend: str) -> tuple[list[str], list[str]]:
+    with _hosting(job):
         return resolve_backends(backend, CheckSettings())
 
 
-def _pool(guest: _Guest, slot: str, backend: str, settings: CheckSettings) -> Pool:
-    located, settings = guest.located(backend, settings)
-    if slot not in guest.pools:
-        guest.pools[slot] = Pool([located], settings, jobs=1)
-    return guest.pools[slot]
+def _pool(hosted: _HostedRun, slot: str, backend: str, settings: CheckSettings) -> WorkerPool:
+    located, settings = hosted.located(backend, settings)
+    if slot not in hosted.pools:
+        hosted.pools[slot] = WorkerPool([located], settings, jobs=1)
+    return hosted.pools[slot]
 
 
 def run_batch(
-    job: Job, slot: str, backend: str, settings: CheckSettings, tasks: list[Task], seconds: float | None = None
+    job: ClusterJob, slot: str, backend: str, settings: CheckSettings, tasks: list[Task], seconds: float | None = None
 ) -> tuple[Ready, list[Result], list[Task]]:
     """The device, the results, and the tasks that are left: after a crash or a hang, the client decides on those."""
-    with _visit(job) as guest:
-        pool, cutoff, results = _pool(guest, slot, backend, settings), Cutoff(seconds, failures=1), []
+    with _hosting(job) as hosted:
+        pool, cutoff, results = _pool(hosted, slot, backend, settings), Cutoff(seconds, failures=1), []
         ready = pool.start()[0]
         for result in pool.run(tasks, cutoff):
             results.append(result)
@@ -126,11 +128,13 @@ def run_batch(
         return ready, results, [task for task in tasks if task.case().id not in done] if cutoff.is_over() else []
 
 
-def use_worker(job: Job, slot: str, backend: str, settings: CheckSettings, method: str, args: Any) -> tuple[Any, float]:
-    """The answer of one of `Worker`'s methods, and its `start_seconds`. A `Lost` is returned, not raised."""
-    with _visit(job) as guest:
-        [worker] = _pool(guest, slot, backend, settings).workers()
+def use_worker(
+    job: ClusterJob, slot: str, backend: str, settings: CheckSettings, method: str, args: Any
+) -> tuple[Any, float]:
+    """Calls a method of `ExperimentWorker`. Returns its answer or its exception, and the worker's `start_seconds`."""
+    with _hosting(job) as hosted:
+        [worker] = _pool(hosted, slot, backend, settings).workers()
         try:
             return getattr(worker, method)(*args), worker.start_seconds
-        except Lost as lost:
-            return lost, worker.start_seconds
+        except (ProcessLost, RequestFailed) as error:
+            return error, worker.start_seconds

@@ -14,11 +14,12 @@ from typing import Any, NamedTuple
 
 from opconform.backends.names import kernels_path, split_backends
 from opconform.backends.sources import local_sources
+from opconform.cases.model import Case
 from opconform.cluster import remote
-from opconform.engine.child import Lost
 from opconform.engine.cutoff import Cutoff
-from opconform.engine.messages import Errand, Ready, Task
+from opconform.engine.messages import Answer, Ready, RequestFailed, Task, WorkerRequest
 from opconform.engine.pool import BATCH_WORK
+from opconform.engine.process import ProcessLost
 from opconform.engine.settings import CheckSettings
 from opconform.errors import BackendUnavailable, UsageError, describe_error
 from opconform.results.model import Result, Status
@@ -27,7 +28,7 @@ from opconform.version import __version__
 CONNECT_SECONDS = 10
 #: How long to wait for a fitting worker: at the start, and after the last one was lost.
 WORKER_SECONDS = 30
-POLL_SECONDS, CENSUS_SECONDS = 0.01, 1.0
+POLL_SECONDS, RECOUNT_SECONDS = 0.01, 1.0
 #: A Dask task costs milliseconds, so its batches are larger than a local worker's.
 CLUSTER_BATCH_WORK = 2 * BATCH_WORK
 #: A single case that has been on this many lost workers is taken to bring its machine down.
@@ -49,13 +50,14 @@ class Slot(NamedTuple):
         return f"{self.backend} {self.number}"
 
 
-class Batch(NamedTuple):
+class _Batch(NamedTuple):
     tasks: list[Task]
+    #: How many Dask workers were lost while they had it.
     losses: int = 0
 
 
-class WorkerGone(BackendUnavailable):
-    pass
+class DaskWorkerLost(BackendUnavailable):
+    """A Dask worker has left the cluster."""
 
 
 def slots_for(backend: str, workers: dict[str, Any]) -> list[Slot]:
@@ -90,7 +92,7 @@ class ClusterRunner:
         self.settings, self._backend, self._warn = settings, backend, warn
         named = {name: path for name in (backend, *settings.operator_files) if (path := kernels_path(name))}
         self._folders = [str(path.resolve().parent) for path in named.values()]
-        self._job = remote.Job(
+        self._job = remote.ClusterJob(
             secrets.token_hex(8), __version__, {name: local_sources(path) for name, path in named.items()}
         )
         logging.getLogger("distributed").setLevel(logging.CRITICAL)  # its errors reach the user through ours
@@ -110,39 +112,39 @@ class ClusterRunner:
                 f"lost the Dask scheduler ({describe_error(error, 200)}); --resume goes on from here"
             ) from None
 
-    def _census(self, *, wait: bool = False) -> list[Slot]:
+    def _current_slots(self, *, wait: bool = False) -> list[Slot]:
         """The slots there are now. With `wait`, at least one."""
         end = time.monotonic() + WORKER_SECONDS
-        while time.monotonic() - self._counted > CENSUS_SECONDS or (wait and not self._slots):
+        while time.monotonic() - self._counted > RECOUNT_SECONDS or (wait and not self._slots):
             workers = self._workers()
             self._slots, self._counted = slots_for(self._backend, workers), time.monotonic()
             if wait and not self._slots:
                 if time.monotonic() > end or (workers and not self.backends):
                     kind = self._backend.partition(":")[0]
-                    advice = f'; start each with --resources "{kind}:0=1"' * (kind in ACCELERATORS)
+                    advice = f'; start each with --resources "{kind}:0=1"' if kind in ACCELERATORS else ""
                     raise BackendUnavailable(f"the cluster has no worker for backend {self._backend}{advice}")
-                time.sleep(CENSUS_SECONDS / 4)
+                time.sleep(RECOUNT_SECONDS / 4)
         return self._slots
 
     def _submit(self, slot: Slot, function: Callable[..., Any], *args: Any) -> Any:
-        return self._client.submit(_apply, _Parcel(function, args), workers=[slot.address], pure=False)
+        return self._client.submit(_apply, _OpaqueCall(function, args), workers=[slot.address], pure=False)
 
     def _outcome(self, slot: Slot, future: Any) -> Any:
-        """`future` itself while it runs. Raises `WorkerGone`."""
+        """`future` itself while it runs. Raises `DaskWorkerLost`."""
         if not future.done():
-            if slot in self._census():
+            if slot in self._current_slots():
                 return future
             future.cancel()
-            raise WorkerGone(f"lost the Dask worker {slot.address}")
+            raise DaskWorkerLost(f"lost the Dask worker {slot.address}")
         try:
             return future.result(timeout=CONNECT_SECONDS)
         except UsageError as error:
             raise BackendUnavailable(f"on {slot.address}: {error}") from None
         except (Exception, CancelledError) as error:
             self._counted = 0
-            if slot not in self._census() or type(error).__name__ in ("KilledWorker", "TimeoutError"):
+            if slot not in self._current_slots() or type(error).__name__ in ("KilledWorker", "TimeoutError"):
                 future.cancel()
-                raise WorkerGone(f"lost the Dask worker {slot.address}") from None
+                raise DaskWorkerLost(f"lost the Dask worker {slot.address}") from None
             raise UsageError(
                 f"the Dask worker {slot.address} failed: {describe_error(error)}; it needs opconform {__version__}"
             ) from None
@@ -162,12 +164,14 @@ class ClusterRunner:
         if self._backend == "auto":
             workers = self._workers()
             declared = next((kind for kind in ACCELERATORS if slots_for(kind, workers)), None)
-            self._backend = declared or self.call(self._census(wait=True)[0], remote.resolve, self._job, "auto")[0][0]
+            self._backend = (
+                declared or self.call(self._current_slots(wait=True)[0], remote.resolve, self._job, "auto")[0][0]
+            )
             self._counted = 0
         devices: list[Ready] = []
         while not devices:
-            for slot, future in [(slot, self._batch(slot, [])) for slot in self._census(wait=True)]:
-                with suppress(WorkerGone):
+            for slot, future in [(slot, self._batch(slot, [])) for slot in self._current_slots(wait=True)]:
+                with suppress(DaskWorkerLost):
                     devices.append(self._wait(slot, future)[0])
         self.backends = sorted({slot.backend for slot in self._slots}) or [self._backend]
         if any(device.versions != devices[0].versions for device in devices):
@@ -176,58 +180,62 @@ class ClusterRunner:
 
     def run(self, tasks: Iterable[Task], cutoff: Cutoff | None = None) -> Iterator[Result]:
         cutoff = cutoff or Cutoff()
-        flying: dict[Slot, tuple[Batch, Any]] = {}
-        for result in self._results(_batches(tasks), flying, cutoff):
+        running: dict[Slot, tuple[_Batch, Any]] = {}
+        for result in self._results(_batches(tasks), running, cutoff):
             yield result
             if cutoff.is_stopped:
                 break
-        for slot, (_, future) in flying.items():  # their workers must be free before they get other work
-            with suppress(WorkerGone):
+        for slot, (_, future) in running.items():  # their workers must be free before they get other work
+            with suppress(DaskWorkerLost):
                 self._wait(slot, future)
 
     def _results(
-        self, source: Iterator[Batch], flying: dict[Slot, tuple[Batch, Any]], cutoff: Cutoff
+        self, source: Iterator[_Batch], running: dict[Slot, tuple[_Batch, Any]], cutoff: Cutoff
     ) -> Iterator[Result]:
-        waiting: deque[Batch] = deque()
+        waiting: deque[_Batch] = deque()
         while True:
             _line_up(waiting, source, cutoff)
-            if not waiting and not flying:
+            if not waiting and not running:
                 return
-            for slot in self._census(wait=not flying):
+            for slot in self._current_slots(wait=not running):
                 # Two large cases on one machine could exhaust its memory together.
-                large_here = any(other.host == slot.host and each.tasks[0].large for other, (each, _) in flying.items())
-                if waiting and slot not in flying and not (large_here and waiting[0].tasks[0].large):
+                large_here = any(
+                    other.host == slot.host and each.tasks[0].large for other, (each, _) in running.items()
+                )
+                if waiting and slot not in running and not (large_here and waiting[0].tasks[0].large):
                     batch = waiting.popleft()
-                    flying[slot] = batch, self._batch(slot, batch.tasks, cutoff.seconds_to_interrupt())
+                    running[slot] = batch, self._batch(slot, batch.tasks, cutoff.seconds_to_interrupt())
                     _line_up(waiting, source, cutoff)
             time.sleep(POLL_SECONDS)
-            for slot, (batch, future) in list(flying.items()):
+            for slot, (batch, future) in list(running.items()):
                 try:
                     outcome = self._outcome(slot, future)
-                except WorkerGone as gone:
+                except DaskWorkerLost as gone:
                     self._warn(f"{gone}; its cases go to the others")
-                    del flying[slot]
+                    del running[slot]
                     yield from _requeue(batch, waiting)
                     continue
                 if outcome is not future:
-                    del flying[slot]
+                    del running[slot]
                     waiting.appendleft(batch._replace(tasks=outcome[2]))
                     yield from outcome[1]
 
     def release(self) -> None:
-        self._leave(forget=False)
+        self._stop_run(forget=False)
 
-    def _leave(self, *, forget: bool) -> None:
+    def _stop_run(self, *, forget: bool) -> None:
         with suppress(Exception):  # a worker that cannot be told cleans up by itself, later
-            self._client.run(remote.leave, self._job.token, forget, on_error="ignore", callback_timeout=CONNECT_SECONDS)
+            self._client.run(
+                remote.stop_run, self._job.token, forget, on_error="ignore", callback_timeout=CONNECT_SECONDS
+            )
 
     def close(self) -> None:
-        self._leave(forget=True)
+        self._stop_run(forget=True)
         with suppress(Exception):
             self._client.close(timeout=CONNECT_SECONDS)
 
     def workers(self) -> list[_RemoteWorker]:
-        return [_RemoteWorker(self, slot, self._job) for slot in self._census(wait=True)]
+        return [_RemoteWorker(self, slot, self._job) for slot in self._current_slots(wait=True)]
 
     def localise(self, text: str) -> str:
         def local(found: re.Match[str]) -> str:
@@ -236,57 +244,57 @@ class ClusterRunner:
         return re.sub(rf"'[^'\n]*/{self._job.token}-(\d+)([^'\n]*)'", local, text)
 
 
-class _Parcel:
+class _OpaqueCall:
     """Hides a call from Dask, which would take its tuples and lists for a task graph."""
 
     def __init__(self, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
         self.function, self.args = function, args
 
 
-def _apply(parcel: _Parcel) -> Any:
-    return parcel.function(*parcel.args)
+def _apply(call: _OpaqueCall) -> Any:
+    return call.function(*call.args)
 
 
 class _RemoteWorker:
-    def __init__(self, runner: ClusterRunner, slot: Slot, job: remote.Job) -> None:
+    def __init__(self, runner: ClusterRunner, slot: Slot, job: remote.ClusterJob) -> None:
         self._runner, self._slot, self._job = runner, slot, job
         self.start_seconds = 0.0
 
     def _use(self, method: str, *args: Any) -> Any:
         request = (self._job, self._slot.name, self._slot.backend, self._runner.settings, method, args)
         answer, self.start_seconds = self._runner.call(self._slot, remote.use_worker, *request)
-        if isinstance(answer, Lost):
+        if isinstance(answer, (ProcessLost, RequestFailed)):
             raise answer
         return answer
 
     def check(self, task: Task, timeout: float, fresh: bool) -> Result:
         return self._use("check", task, timeout, fresh)
 
-    def run_errand(self, errand: Errand, fresh: bool) -> Any:
-        return self._use("run_errand", errand, fresh)
+    def investigate(self, request: WorkerRequest[Answer], failure: tuple[Case, Result], fresh: bool) -> Answer:
+        return self._use("investigate", request, failure, fresh)
 
-    def run_without_backend(self, errand: Errand) -> Any:
-        return self._use("run_without_backend", errand)
+    def ask_without_backend(self, request: WorkerRequest[Answer]) -> Answer:
+        return self._use("ask_without_backend", request)
 
-    def vacate(self) -> bool:
-        return self._use("vacate")
+    def stop(self) -> bool:
+        return self._use("stop")
 
 
-def _batches(tasks: Iterable[Task]) -> Iterator[Batch]:
+def _batches(tasks: Iterable[Task]) -> Iterator[_Batch]:
     """They start small, so that a short run still reaches every worker."""
     batch: list[Task] = []
     work, limit = 0, CLUSTER_BATCH_WORK / 64
     for task in tasks:
         if batch and (task.large or batch[0].large or work + task.work > limit):
-            yield Batch(batch)
+            yield _Batch(batch)
             batch, work, limit = [], 0, min(limit * 1.2, CLUSTER_BATCH_WORK)
         batch.append(task)
         work += task.work
     if batch:
-        yield Batch(batch)
+        yield _Batch(batch)
 
 
-def _line_up(waiting: deque[Batch], source: Iterator[Batch], cutoff: Cutoff) -> None:
+def _line_up(waiting: deque[_Batch], source: Iterator[_Batch], cutoff: Cutoff) -> None:
     """Puts first in `waiting` a batch of cases that still get their turn, if there are any."""
     while not cutoff.is_over() and (batch := waiting.popleft() if waiting else next(source, None)):
         if tasks := list(filter(cutoff.admits, batch.tasks)):
@@ -295,12 +303,12 @@ def _line_up(waiting: deque[Batch], source: Iterator[Batch], cutoff: Cutoff) -> 
     waiting.clear()
 
 
-def _requeue(batch: Batch, waiting: deque[Batch]) -> Iterator[Result]:
+def _requeue(batch: _Batch, waiting: deque[_Batch]) -> Iterator[Result]:
     """A batch that is lost twice goes on case by case, so that one case cannot take the rest with it."""
     if len(batch.tasks) > 1 and batch.losses:
-        waiting.extend(Batch([task], 1) for task in batch.tasks)
+        waiting.extend(_Batch([task], 1) for task in batch.tasks)
     elif batch.losses + 1 < LOSSES:
-        waiting.appendleft(Batch(batch.tasks, batch.losses + 1))
+        waiting.appendleft(_Batch(batch.tasks, batch.losses + 1))
     else:
         task = batch.tasks[0]
         yield Result.of(task.case(), Status.CRASH, f"{LOSSES} Dask workers were lost while it ran", origin=task.origin)

@@ -27,22 +27,17 @@ from opconform.compat.npu_watcher import NpuWatcher
 from opconform.compat.routing import Router
 from opconform.compat.strict.audit import Audit
 from opconform.engine.machine import core_count
-from opconform.engine.messages import Refusal
 from opconform.engine.referee_process import RefereeProcess
 from opconform.engine.settings import CheckSettings
-from opconform.errors import describe_error
+from opconform.errors import UsageError, describe_error
 from opconform.simulator.lacks import why_lacking
 from opconform.simulator.state import state
 
 _OUTPUT_KEPT = 2000
 
 
-def check_stand_in(_: None, settings: CheckSettings) -> None:
-    simulator.install()
-
-
 def run_file(
-    _: None, settings: CheckSettings, job: TestOptions, file: str, done: set[str], pipe: Connection, scratch: str
+    settings: CheckSettings, job: TestOptions, file: str, done: set[str], pipe: Connection, scratch: str
 ) -> None:
     path = Path(os.path.abspath(file))
     places.given_names[str(path)] = file
@@ -70,7 +65,7 @@ def run_file(
     with NpuWatcher(router, audit).everywhere() if _is_watched(router, audit) else nullcontext():
         code = pytest.main([*options, f"-k {job.keyword}", str(path.parent)], [run])
     if run.refusal:
-        pipe.send(Refusal(run.refusal))
+        pipe.send(UsageError(run.refusal))
     elif code in (pytest.ExitCode.USAGE_ERROR, pytest.ExitCode.INTERNAL_ERROR) and not run.collected:
         pipe.send(TestOutcome(file, "", "failed", run.error or "pytest could not start"))
 

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import time
 from collections.abc import Generator
+from contextlib import closing
 from dataclasses import replace
 from importlib.util import find_spec
 from multiprocessing import Pipe
-from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 from opconform.backends.hardware import ascend_without_torch_npu, instead_of_simulating
 from opconform.compat.model import Collected, RoutedCall, RoutedReply, Started, TestOptions, TestOutcome
-from opconform.engine.child import TICK, Child, Lost, run_errand
-from opconform.engine.messages import Errand, Ready, Refusal
+from opconform.compat.requests import CheckStandIn, RunRoutedCall, RunTestFile
+from opconform.engine.messages import Ready, RequestFailed
+from opconform.engine.process import ProcessLost
 from opconform.engine.settings import CheckSettings
+from opconform.engine.supervision import SupervisedWorker, ask_once, try_backend
 from opconform.errors import BackendUnavailable, UsageError
 from opconform.numerics.allowances import Allowances
 
@@ -29,18 +30,17 @@ class Supervisor:
         #: Why real hardware was passed over.
         self.notes: list[str] = []
         self.backend: Ready | None = None
-        self._worker: Child | None = None
         kind, _, index = backend.partition(":")
         keeps_operators = backend == "auto" or (kind in ("sim", "npu") and (not index or index.isdecimal()))
         if keeps_operators and kind != "auto":
-            with Child(backend, settings) as trial:
-                trial.wait_until_ready()
+            try_backend(backend, settings)
             npu = int(index or 0) if kind == "npu" else None
         elif kind == "npu":
             raise UsageError(f"opconform test runs on one device; write npu or npu:0, not {backend}")
         else:
             npu = self._real_npu(required=keeps_operators)
         self.job = TestOptions(npu, None if keeps_operators else backend, strict, keyword)
+        self._backend_worker = SupervisedWorker(self.job.routed_to, settings)
 
     def _real_npu(self, *, required: bool) -> int | None:
         """`required` says that the NPU is what is tested, so that the simulated one is no stand-in for a broken one."""
@@ -49,8 +49,7 @@ class Supervisor:
                 raise instead_of_simulating([obstacle])
             return None
         try:
-            with Child("npu", self.settings) as trial:
-                trial.wait_until_ready()
+            try_backend("npu", self.settings)
         except BackendUnavailable as error:
             if required:
                 raise instead_of_simulating([str(error)]) from None
@@ -61,22 +60,19 @@ class Supervisor:
     def __enter__(self) -> Supervisor:
         try:
             if self.job.npu is None:
-                run_errand(None, self._patient(), Errand("opconform.compat.host:check_stand_in"))
+                # The user's timeout is for a test, and may be too short for installing the simulator.
+                ask_once(CheckStandIn(), replace(self.settings, timeout=CheckSettings.timeout))
             if self.job.routed_to:
-                self.backend = self._backend_worker().wait_until_ready()
-                self.settings = replace(
-                    self.settings, allow=self.settings.allow | Allowances.parse(self.backend.declared)
-                )
+                self.backend = self._backend_worker.wait_until_ready()
+                allow = self.settings.allow | Allowances.parse(self.backend.declared)
+                self.settings = self._backend_worker.settings = replace(self.settings, allow=allow)
         except BaseException:
-            self._close_backend()
+            self._backend_worker.close()
             raise
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._close_backend()
-
-    def _patient(self) -> CheckSettings:
-        return replace(self.settings, timeout=CheckSettings().timeout)
+        self._backend_worker.close()
 
     def run_file(self, file: Path) -> Generator[TestOutcome, None, None]:
         """After a crash or a hang, a fresh process goes on with the next test."""
@@ -89,15 +85,14 @@ class Supervisor:
         remaining: set[str] = set()
         current, began = "", time.monotonic()
         ours, theirs = Pipe()
-        with TemporaryDirectory(prefix="opconform-") as scratch, ours, theirs, Child(None, self.settings) as child:
-            child.wait_until_ready()
-            child.send(Errand("opconform.compat.host:run_file", (self.job, str(file), done, theirs, scratch)))
+        worker, output = SupervisedWorker(None, self.settings), ""
+        with TemporaryDirectory(prefix="opconform-") as scratch, ours, theirs, closing(worker):
             try:
-                while (message := _next_message(child, ours)) is not None:
+                for message in worker.follow(RunTestFile(self.job, str(file), done, theirs, scratch), ours):
                     if isinstance(message, RoutedCall):
                         ours.send(self._relay(message))
-                    elif isinstance(message, Refusal):
-                        raise UsageError(message.reason)
+                    elif isinstance(message, UsageError):
+                        raise message
                     elif isinstance(message, Collected):
                         remaining = set(message.names)
                     elif isinstance(message, Started):
@@ -108,49 +103,25 @@ class Supervisor:
                         yield message
                 if remaining <= done:
                     return False
-                how = "the test stopped the whole run"
-            except Lost as lost:
-                how = f"{'timeout' if lost.hung else 'crash'}: {lost}"
+                reason = "the test stopped the whole run"
+            except ProcessLost as lost:
+                reason, output = f"{'timeout' if lost.hung else 'crash'}: {lost.how}", lost.output
+            except RequestFailed as error:
+                reason = f"crash: {error}"
             except BrokenPipeError:
-                how = "crash: the process died during a call of the backend"
-        reason, _, details = how.partition("; its last output:\n")
+                reason = "crash: the process died during a call of the backend"
         done.add(current)
-        yield TestOutcome(str(file), current, "failed", reason, details, time.monotonic() - began)
+        yield TestOutcome(str(file), current, "failed", reason, output, time.monotonic() - began)
         return bool(current and remaining - done)
 
-    def _backend_worker(self) -> Child:
-        if self._worker is None:
-            self._worker = Child(self.job.routed_to, self.settings)
-        return self._worker
-
-    def _close_backend(self) -> None:
-        if self._worker is not None:
-            self._worker.close()
-            self._worker = None
-
-    def _relay(self, request: RoutedCall) -> RoutedReply:
+    def _relay(self, routed: RoutedCall) -> RoutedReply:
         try:
-            reply = self._backend_worker().ask(Errand("opconform.compat.remote:serve", (request,)))
-        except Lost as lost:
-            self._close_backend()
-            message = f"backend {self.job.routed_to}, in {request.call}: {lost}"
-            raise Lost(message, hung=lost.hung, in_reference=False) from None
-        if isinstance(reply, Refusal):
-            reply = RoutedReply("wrong", reply.reason)
+            reply = self._backend_worker.ask(RunRoutedCall(routed))
+        except ProcessLost as lost:
+            lost.how = f"backend {self.job.routed_to}, in {routed.call}: {lost.how}"
+            raise
+        except RequestFailed as error:
+            return RoutedReply("wrong", str(error))
         if reply.status == "raised":  # device errors are sticky
-            self._close_backend()
+            self._backend_worker.stop()
         return reply
-
-
-def _next_message(child: Child, pipe: Connection) -> Any:
-    """None once the file is finished. Raises `Lost`."""
-    while not pipe.poll():
-        if child.has_message():
-            if pipe.poll():
-                break
-            if isinstance(answer := child.receive(), Refusal):
-                raise Lost(answer.reason, hung=False, in_reference=False)
-            return None
-        child.watch()
-        wait([pipe, child.connection], TICK)
-    return pipe.recv()

@@ -17,25 +17,25 @@ from opconform.results.model import Result
 START_ATTEMPTS, START_PAUSE = 3, 1.0
 
 
-class Tenant(Protocol):
+class DeviceUser(Protocol):
     tasks: deque[Task]
 
-    def vacate(self) -> bool: ...
+    def stop(self) -> bool: ...
 
 
 class Device:
     def __init__(self, backend: str, backlog: deque[Task], warn: Callable[[str], None]) -> None:
         """The cases of a worker that has to leave go to `backlog`."""
         self.backend, self._backlog, self._warn = backend, backlog, warn
-        #: The seats that may have a worker.
-        self.seats: list[Tenant] = []
+        #: The workers that may have a process at present.
+        self.workers: list[DeviceUser] = []
         #: By operator: a plain call that passed in a new worker, or None where it did not.
-        self.trials: dict[str, Case | None] = {}
+        self.plain_calls: dict[str, Case | None] = {}
         #: By operator: the fewest bytes of tensors with which a case ran out of memory in a new worker, alone.
         self.too_large: dict[str, int] = {}
         #: By a task's payload: what to report if it passes in a new worker.
         self.suspicions: dict[bytes, Result | None] = {}
-        self._waiting: list[Tenant] = []
+        self._waiting: list[DeviceUser] = []
         self._failed_starts = 0
         self._has_refused = False
         self._lock = threading.Lock()
@@ -43,11 +43,11 @@ class Device:
     def started(self) -> None:
         self._failed_starts = 0
 
-    def failed_to_start(self, seat: Tenant, error: BackendUnavailable) -> None:
-        """Goes on without the seat. For the last one it raises `error`, after a few attempts."""
+    def failed_to_start(self, worker: DeviceUser, error: BackendUnavailable) -> None:
+        """Goes on without the worker. For the last one it raises `error`, after a few attempts."""
         with self._lock:
-            if len(self.seats) > 1:
-                self._evict(seat)
+            if len(self.workers) > 1:
+                self._dismiss(worker)
                 if not self._has_refused:
                     self._warn(f"going on with fewer workers, since one more could not start ({error})")
                 self._has_refused = True
@@ -57,22 +57,23 @@ class Device:
             raise error
         time.sleep(START_PAUSE)
 
-    def clear_for(self, seat: Tenant) -> bool:
+    def clear_for(self, worker: DeviceUser) -> bool:
         """Stops the other workers, until `reopen`. Returns whether there were any."""
-        others = [each for each in self.seats if each is not seat]
+        others = [each for each in self.workers if each is not worker]
         self._waiting += others
-        return any([self._evict(each) for each in others])  # noqa: C419  # all of them
+        had_a_process = [self._dismiss(each) for each in others]
+        return any(had_a_process)
 
     def reopen(self, *, crowded: bool) -> None:
         """`crowded` says that a case had room only once the others were stopped."""
-        before = len(self.seats) + len(self._waiting)
-        self.seats += self._waiting[: before // 2 - 1] if crowded else self._waiting
+        before = len(self.workers) + len(self._waiting)
+        self.workers += self._waiting[: before // 2 - 1] if crowded else self._waiting
         self._waiting = []
         if crowded:
-            self._warn(f"{self.backend} ran out of memory with {before} workers; going on with {len(self.seats)}")
+            self._warn(f"{self.backend} ran out of memory with {before} workers; going on with {len(self.workers)}")
 
-    def _evict(self, seat: Tenant) -> bool:
-        self.seats.remove(seat)
-        self._backlog.extend(seat.tasks)
-        seat.tasks.clear()
-        return seat.vacate()
+    def _dismiss(self, worker: DeviceUser) -> bool:
+        self.workers.remove(worker)
+        self._backlog.extend(worker.tasks)
+        worker.tasks.clear()
+        return worker.stop()

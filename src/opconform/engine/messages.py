@@ -3,13 +3,20 @@
 from __future__ import annotations
 
 import pickle
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from opconform.cases.model import Case
+from opconform.engine.settings import CheckSettings
 from opconform.results.model import Result
 from opconform.specs.cost import case_cost, largest_tensor
+
+if TYPE_CHECKING:
+    from opconform.backends.base import Backend
+
+Answer = TypeVar("Answer")
 
 
 class Task(NamedTuple):
@@ -39,18 +46,18 @@ class Task(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """Has a worker send a `Reply` for each case."""
+    """Cases to check. The worker sends a `CaseReply` for each."""
 
     #: Each task's payload, and whether it is large.
     cases: list[tuple[bytes, bool]]
-    #: What `Soundness.holds` takes.
-    trials: Mapping[str, Case | None]
+    #: What the worker tests itself with. See `Soundness.holds`.
+    plain_calls: Mapping[str, Case | None]
     #: Whether the first case is the one that has just failed, to be run again in the worker as it is.
     is_retry: bool = False
 
 
-class Reply(NamedTuple):
-    """After any of the flags, the worker drops the rest of its batch."""
+class CaseReply(NamedTuple):
+    """If any of the flags is set, the worker drops the rest of its batch."""
 
     result: Result
     #: Whether the process must be replaced.
@@ -60,15 +67,22 @@ class Reply(NamedTuple):
     is_slow: bool = False
 
 
-class Errand(NamedTuple):
-    """Has a worker return `function(backend, settings, *args)`. The function goes by name, as "module:function"."""
+class WorkerRequest(ABC, Generic[Answer]):
+    """Something for a worker to do. A supervisor makes it, so whatever needs torch is imported inside `run`."""
 
-    function: str
-    args: tuple[Any, ...] = ()
-    #: If given, a worker that is in doubt tests itself first.
-    trials: Mapping[str, Case | None] | None = None
-    #: A failing case that the errand may run, which leaves the worker in doubt.
-    about: tuple[Case, Result] | None = None
+    @abstractmethod
+    def run(self, backend: Backend | None, settings: CheckSettings) -> Answer:
+        """Runs in the worker. `backend` is None in one that was started without."""
+
+
+class Envelope(NamedTuple):
+    """A request on its way to a worker."""
+
+    request: WorkerRequest[Any]
+    #: If these are given, a worker that is in doubt tests itself first. See `Soundness.holds`.
+    plain_calls: Mapping[str, Case | None] | None = None
+    #: A failing case that the request may run, which leaves the worker in doubt.
+    failure: tuple[Case, Result] | None = None
 
 
 @dataclass
@@ -83,7 +97,5 @@ class Ready:
     host_copies: float = 1.0
 
 
-class Refusal(NamedTuple):
-    """Instead of `Ready`, or of an errand's answer."""
-
-    reason: str
+class RequestFailed(Exception):
+    """A worker sends this instead of `Ready` or of an answer, if the work raised."""

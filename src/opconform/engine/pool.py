@@ -8,14 +8,15 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from multiprocessing.connection import wait
+from typing import Any
 
-from opconform.engine.child import TICK
+from opconform.engine.case_worker import CaseWorker
 from opconform.engine.cutoff import Cutoff
 from opconform.engine.device import Device
 from opconform.engine.machine import available_memory, core_count, large_case_threads
 from opconform.engine.messages import Ready, Task
-from opconform.engine.seat import Seat
 from opconform.engine.settings import CheckSettings
+from opconform.engine.worker_process import TICK
 from opconform.results.model import Result, Status
 from opconform.specs.cost import LARGE_BYTES, format_bytes
 
@@ -32,7 +33,7 @@ def default_jobs() -> int:
     return min(core_count(), MAX_DEFAULT_JOBS)
 
 
-class Pool:
+class WorkerPool:
     """`backends` are the devices to share the cases among. Each gets at least one of the `jobs` workers."""
 
     def __init__(
@@ -47,9 +48,9 @@ class Pool:
         self._backlog: deque[Task] = deque()
         devices = [Device(backend, self._backlog, warn) for backend in backends]
         count = max(jobs or default_jobs(), len(backends))
-        self._seats = [Seat(devices[index % len(devices)], settings) for index in range(count)]
-        for seat in self._seats:
-            seat.device.seats.append(seat)
+        self._workers = [CaseWorker(devices[index % len(devices)], settings) for index in range(count)]
+        for worker in self._workers:
+            worker.device.workers.append(worker)
         self._ready = Ready()
         self._memory = 0
         #: The most cases in a batch, once the last ones of a run are being shared.
@@ -57,20 +58,20 @@ class Pool:
 
     def start(self) -> list[Ready]:
         """Start one worker for each device. Raises `BackendUnavailable`."""
-        first = [seat for seat in self._seats if seat is seat.device.seats[0]]
-        for seat in first:
-            seat.open()
-        devices = [seat.wait_until_ready() for seat in first]
+        first = [worker for worker in self._workers if worker is worker.device.workers[0]]
+        for worker in first:
+            worker.start()
+        devices = [worker.wait_until_ready() for worker in first]
         self._ready, self._memory = devices[0], self._memory or available_memory()  # before any leak
         return devices
 
-    def workers(self) -> list[Seat]:
-        seats = (seat for seat in self._seats if seat in seat.device.seats)
-        return sorted(seats, key=lambda seat: seat.child is None)
+    def workers(self) -> list[CaseWorker]:
+        workers = (worker for worker in self._workers if worker in worker.device.workers)
+        return sorted(workers, key=lambda worker: worker.process is None)
 
     def release(self) -> None:
-        for seat in self._seats:
-            seat.vacate()
+        for worker in self._workers:
+            worker.stop()
 
     def close(self) -> None:
         self.release()
@@ -78,7 +79,7 @@ class Pool:
     def localise(self, text: str) -> str:
         return text
 
-    def __enter__(self) -> Pool:
+    def __enter__(self) -> WorkerPool:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -95,33 +96,36 @@ class Pool:
                 if cutoff.is_stopped:
                     return
         finally:
-            for seat in self._seats:
-                seat.abandon()
+            for worker in self._workers:
+                worker.abandon()
 
     def _results(self, source: Iterator[Task], cutoff: Cutoff) -> Iterator[Result]:
         watched = 0.0
-        while self._peek(source, cutoff) or any(seat.tasks for seat in self._seats):
+        while self._peek(source, cutoff) or any(worker.tasks for worker in self._workers):
             if cutoff.must_interrupt():
                 self._warn_of_long_runners()
                 return
             while (task := self._peek(source, cutoff)) and self._need(task) > self._memory:
                 yield self._too_large(self._backlog.popleft())
-            for seat in self.workers():
-                if not seat.tasks:
-                    self._fill(seat, source, cutoff)
-                elif not seat.sent:
-                    seat.keep_only(cutoff.admits)
-                    self._share(seat)
-                seat.feed()
-            busy = {seat.child.connection: seat for seat in self._seats if seat.tasks and seat.child}
-            if busy and all(seat.sent and len(seat.tasks) >= NAP_BACKLOG for seat in busy.values()):
-                time.sleep(min(NAP_SECONDS, min(len(seat.tasks) for seat in busy.values()) * CASE_SECONDS))
-            for connection in wait(list(busy), TICK) if busy else ():
-                yield from busy[connection].collect()
+            for worker in self.workers():
+                if not worker.tasks:
+                    self._fill(worker, source, cutoff)
+                elif not worker.sent:
+                    worker.keep_only(cutoff.admits)
+                    self._share(worker)
+                worker.feed()
+            busy: dict[Any, CaseWorker] = {
+                worker.process.connection: worker for worker in self._workers if worker.tasks and worker.process
+            }
+            if busy and all(worker.sent and len(worker.tasks) >= NAP_BACKLOG for worker in busy.values()):
+                time.sleep(min(NAP_SECONDS, min(len(worker.tasks) for worker in busy.values()) * CASE_SECONDS))
+            if busy:
+                for connection in wait(list(busy), TICK):
+                    yield from busy[connection].collect()
             if time.monotonic() - watched > TICK:
                 watched = time.monotonic()
-                for seat in busy.values():
-                    yield from seat.collect(watch=True)
+                for worker in busy.values():
+                    yield from worker.collect(watch=True)
 
     def _peek(self, source: Iterator[Task], cutoff: Cutoff) -> Task | None:
         """The next case to hand out, which is then the first of the backlog."""
@@ -133,17 +137,19 @@ class Pool:
             self._backlog.popleft()
         return None
 
-    def _share(self, seat: Seat) -> None:
+    def _share(self, worker: CaseWorker) -> None:
         """A batch's size is a guess. On a slow device, a short run would otherwise go to one worker."""
-        if seat.is_slow and not self._backlog and (idle := sum(not each.tasks for each in self.workers())):
-            given = [seat.tasks.pop() for _ in range(len(seat.tasks) * idle // (idle + 1))]
+        if worker.is_slow and not self._backlog and (idle := sum(not each.tasks for each in self.workers())):
+            given = [worker.tasks.pop() for _ in range(len(worker.tasks) * idle // (idle + 1))]
             self._backlog.extend(reversed(given))
             self._batch_limit = math.ceil(len(given) / idle)
 
     def _warn_of_long_runners(self) -> None:
-        for seat in self._seats:
-            if seat.tasks and seat.child and (seconds := seat.child.kernel_seconds()) > LONG_RUNNING:
-                self._warn(f"{seat.tasks[0].case()} had run for {seconds:.0f} s when the time was up, and is left out")
+        for worker in self._workers:
+            if worker.tasks and worker.process and (seconds := worker.process.kernel_seconds()) > LONG_RUNNING:
+                self._warn(
+                    f"{worker.tasks[0].case()} had run for {seconds:.0f} s when the time was up, and is left out"
+                )
 
     def _need(self, task: Task) -> int:
         if not task.large:
@@ -158,22 +164,22 @@ class Pool:
             task.case(), Status.SKIPPED, f"{reason}{format_bytes(self._memory)} are free", origin=task.origin
         )
 
-    def _may_start(self, task: Task, seat: Seat) -> bool:
+    def _may_start(self, task: Task, worker: CaseWorker) -> bool:
         """A large case uses many cores, so a device runs one at a time; all of them together must fit in memory."""
         if not task.large:
             return True
-        running = [other for other in self._seats if other.tasks and other.tasks[0].large]
-        if any(other.device is seat.device for other in running):
+        running = [other for other in self._workers if other.tasks and other.tasks[0].large]
+        if any(other.device is worker.device for other in running):
             return False
         return self._need(task) + sum(self._need(other.tasks[0]) for other in running) <= self._memory
 
-    def _fill(self, seat: Seat, source: Iterator[Task], cutoff: Cutoff) -> None:
+    def _fill(self, worker: CaseWorker, source: Iterator[Task], cutoff: Cutoff) -> None:
         first = self._peek(source, cutoff)
-        if first is None or not self._may_start(first, seat):
+        if first is None or not self._may_start(first, worker):
             return
-        seat.tasks.append(self._backlog.popleft())
+        worker.tasks.append(self._backlog.popleft())
         work = first.work
         while not first.large and (task := self._peek(source, cutoff)) and not task.large:
-            if (work := work + task.work) > BATCH_WORK or len(seat.tasks) >= self._batch_limit:
+            if (work := work + task.work) > BATCH_WORK or len(worker.tasks) >= self._batch_limit:
                 return
-            seat.tasks.append(self._backlog.popleft())
+            worker.tasks.append(self._backlog.popleft())

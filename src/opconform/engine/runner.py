@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
+from opconform.cases.model import Case
 from opconform.engine.cutoff import Cutoff
-from opconform.engine.messages import Errand, Ready, Task
+from opconform.engine.messages import Answer, Ready, Task, WorkerRequest
 from opconform.results.model import Result
 
 
-class Worker(Protocol):
-    """One isolated process at a time, for experiments. `fresh` asks for one that has run nothing yet.
+class ExperimentWorker(Protocol):
+    """Runs experiments in one isolated process at a time. `fresh` asks for a process that has run nothing yet.
 
-    Each method raises `SeatLost` if the device has no room for it.
+    Each method raises `NoRoomForWorker` if the device has no room for the process.
     """
 
     #: All the time that went into starting its processes.
@@ -21,14 +22,14 @@ class Worker(Protocol):
 
     def check(self, task: Task, timeout: float, fresh: bool) -> Result: ...
 
-    def run_errand(self, errand: Errand, fresh: bool) -> Any:
-        """Raises `Lost` if the process dies or hangs."""
+    def investigate(self, request: WorkerRequest[Answer], failure: tuple[Case, Result], fresh: bool) -> Answer:
+        """Answers a request that may run the failing case. Raises `ProcessLost` or `RequestFailed`."""
 
-    def run_without_backend(self, errand: Errand) -> Any:
-        """In a new process that has only imported torch. Raises `Lost`."""
+    def ask_without_backend(self, request: WorkerRequest[Answer]) -> Answer:
+        """Answers it in a new process that has only imported torch. Raises `ProcessLost` or `RequestFailed`."""
 
-    def vacate(self) -> bool:
-        """Stops its process, so that the next request gets a new one."""
+    def stop(self) -> bool:
+        """Ends the process, so that the next request gets a new one."""
 
 
 class Runner(Protocol):
@@ -42,7 +43,7 @@ class Runner(Protocol):
     def release(self) -> None:
         """Stop the workers."""
 
-    def workers(self) -> Sequence[Worker]:
+    def workers(self) -> Sequence[ExperimentWorker]:
         """Those that `run` used, the live ones first."""
 
     def localise(self, text: str) -> str:

@@ -67,8 +67,8 @@ class Soundness:
             canary = _Canary(max(TELLING_ELEMENTS - elements, 0), cost.work, case)
             self._canaries[call.op] = canary if best is None or canary[:2] < best[:2] else best
 
-    def holds(self, trials: Mapping[str, Case | None], upcoming: Case | None = None) -> bool:
-        """`trials` has, by operator, a plain call that passed in a new worker, or None where it did not."""
+    def holds(self, plain_calls: Mapping[str, Case | None], upcoming: Case | None = None) -> bool:
+        """`plain_calls` has, by operator, a plain call that passed in a new worker, or None where it did not."""
         if self._doubt is None:
             return True
         case, result = self._doubt
@@ -80,7 +80,7 @@ class Soundness:
         if model is None and not self._canaries:
             return True  # the doubt stays
         self._doubt = None
-        return self._kernels_work(model or case.last, trials)
+        return self._kernels_work(model or case.last, plain_calls)
 
     def _is_repeatable(self, case: Case, result: Result) -> bool:
         """Without a canary of its operator, an exception must at least come again."""
@@ -90,18 +90,18 @@ class Soundness:
         again = self._check(case)
         return again.status is result.status and cause(again.message) == cause(result.message)
 
-    def _kernels_work(self, model: Call, trials: Mapping[str, Case | None]) -> bool:
+    def _kernels_work(self, model: Call, plain_calls: Mapping[str, Case | None]) -> bool:
         op = model.op
-        if not (op in self._canaries or op in trials or op in self._without_plain_call or model.rejects):
+        if not (op in self._canaries or op in plain_calls or op in self._without_plain_call or model.rejects):
             self._without_plain_call.add(op)
             plain = Case((plain_call(model),))
             self.note(plain, self._check(plain), troubled=False)
-        if canary := (self._canaries[op].case if op in self._canaries else trials.get(op)):
+        if canary := (self._canaries[op].case if op in self._canaries else plain_calls.get(op)):
             return self._still_passes(canary)
         if self._canaries:
             return self._still_passes(min(self._canaries.values(), key=lambda each: each[:2]).case)
         # Nothing has passed here. Only a new worker can show whether anything would.
-        return op in trials or list(trials.values()).count(None) >= HOPELESS
+        return op in plain_calls or list(plain_calls.values()).count(None) >= HOPELESS
 
     def _still_passes(self, canary: Case) -> bool:
         """On new data, since stale memory may hold the last answer. A sloppy kernel may not quite pass on those."""

@@ -6,7 +6,6 @@ import faulthandler
 import multiprocessing
 import os
 import pickle
-import pkgutil
 import platform
 import signal
 import sys
@@ -18,11 +17,11 @@ from collections.abc import Mapping, MutableSequence
 from contextlib import suppress
 from importlib import import_module
 from multiprocessing.connection import Connection
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from opconform.backends import clock
 from opconform.cases.model import Case
-from opconform.engine.messages import Batch, Errand, Ready, Refusal, Reply
+from opconform.engine.messages import Batch, CaseReply, Envelope, Ready, RequestFailed
 from opconform.engine.settings import CheckSettings
 from opconform.errors import UsageError, describe_error
 from opconform.results.model import Result, Status
@@ -38,12 +37,12 @@ SLOW_BATCH_SECONDS = 2.0
 def main(
     connection: Connection, cells: MutableSequence[float], log: str, backend: str | None, settings: CheckSettings
 ) -> None:
-    """With no `backend`, it only runs errands."""
+    """With no `backend`, it can answer requests but cannot check cases."""
     code = 1
     try:
         _isolate(log)
         clock.cells = cells
-        _Worker(connection, settings).serve(backend)
+        _Server(connection, settings).serve(backend)
     except SystemExit as error:
         code = error.code if isinstance(error.code, int) else int(error.code is not None)
     except BaseException:
@@ -56,7 +55,7 @@ def main(
 
 
 def _isolate(log: str) -> None:
-    """Own output, own process group, and no life after the supervisor's."""
+    """Gives the process its own output and process group, and makes it end when the supervisor does."""
     output = os.open(log, os.O_RDWR | os.O_APPEND)
     os.dup2(output, 1)
     os.dup2(output, 2)
@@ -77,7 +76,11 @@ def _isolate(log: str) -> None:
     threading.Thread(target=follow_supervisor, daemon=True).start()
 
 
-class _Worker:
+def _failure(error: Exception) -> RequestFailed:
+    return RequestFailed(str(error) if isinstance(error, UsageError) else describe_error(error))
+
+
+class _Server:
     def __init__(self, connection: Connection, settings: CheckSettings) -> None:
         self.connection, self.settings = connection, settings
         self.backend: Backend
@@ -90,37 +93,44 @@ class _Worker:
             self.connection.send(self._start(name))
             self._patience += time.monotonic() - began
         except Exception as error:
-            self.connection.send(Refusal(str(error) if isinstance(error, UsageError) else describe_error(error)))
+            self.connection.send(_failure(error))
             return
         while True:
             message = self.connection.recv()
             if isinstance(message, Batch):
                 self._batch(message)
-                continue
-            if message.trials is not None:
-                self._leave_unless_sound(message.trials)
-            self.connection.send(self._errand(message))
-            if message.about is not None:
-                self.soundness.note(*message.about, troubled=True)
+            else:
+                self._answer(message)
+
+    def _answer(self, envelope: Envelope) -> None:
+        if envelope.plain_calls is not None:
+            self._leave_unless_sound(envelope.plain_calls)
+        try:
+            answer = envelope.request.run(getattr(self, "backend", None), self.settings)
+        except Exception as error:
+            answer = _failure(error)
+        self.connection.send(answer)
+        if envelope.failure is not None:
+            self.soundness.note(*envelope.failure, troubled=True)
 
     def _batch(self, batch: Batch) -> None:
         began = time.monotonic()
         for position, (payload, large) in enumerate(batch.cases):
             case = pickle.loads(payload)
             if position or not batch.is_retry:
-                self._leave_unless_sound(batch.trials, case)
+                self._leave_unless_sound(batch.plain_calls, case)
             clock.cells[clock.TOUCHED] = 0
-            reply = self._check(case, large, batch.trials)
+            reply = self._check(case, large, batch.plain_calls)
             if time.monotonic() - began > self._patience:
                 reply = reply._replace(is_slow=True)
             self.connection.send_bytes(pickle.dumps(reply, pickle.HIGHEST_PROTOCOL))
             if reply.spent or reply.out_of_memory or reply.is_slow:
                 return
 
-    def _leave_unless_sound(self, trials: Mapping[str, Case | None], upcoming: Case | None = None) -> None:
+    def _leave_unless_sound(self, plain_calls: Mapping[str, Case | None], upcoming: Case | None = None) -> None:
         """However the process ends during the test, the supervisor sees that no case is to blame."""
         clock.cells[clock.TESTING] = 1
-        if not self.soundness.holds(trials, upcoming):
+        if not self.soundness.holds(plain_calls, upcoming):
             sys.exit(0)
         clock.cells[clock.TESTING] = 0
 
@@ -153,13 +163,7 @@ class _Worker:
             about.device, about.simulated, versions, about.switches, backend.declared.texts(), backend.host_copies
         )
 
-    def _errand(self, errand: Errand) -> Any:
-        try:
-            return pkgutil.resolve_name(errand.function)(getattr(self, "backend", None), self.settings, *errand.args)
-        except Exception as error:
-            return Refusal(str(error) if isinstance(error, UsageError) else describe_error(error))
-
-    def _check(self, case: Case, large: bool, trials: Mapping[str, Case | None]) -> Reply:
+    def _check(self, case: Case, large: bool, plain_calls: Mapping[str, Case | None]) -> CaseReply:
         from opconform.engine.check import CaseCheck
         from opconform.engine.referees import referee_for
         from opconform.engine.threads import use_threads
@@ -168,14 +172,15 @@ class _Worker:
         check = CaseCheck(case, self.backend, self.settings, referee_for)
         try:
             result = check.run()
-            for call in case.calls if large else ():
-                referee_for(call.op).release()
+            if large:
+                for call in case.calls:
+                    referee_for(call.op).release()
         except Exception as error:
             traceback.print_exc()
             reason = f"the result could not be judged: {describe_error(error)}"
-            return Reply(Result.of(case, Status.ERROR, reason, exception=type(error).__name__), spent=True)
+            return CaseReply(Result.of(case, Status.ERROR, reason, exception=type(error).__name__), spent=True)
         self.soundness.note(case, result, troubled=check.troubled)
-        if check.if_spoilt is not None and not self.soundness.holds(trials):
-            return Reply(check.if_spoilt, spent=True)
+        if check.if_spoilt is not None and not self.soundness.holds(plain_calls):
+            return CaseReply(check.if_spoilt, spent=True)
         # A case is skipped for lack of the host's memory, which this process may be holding.
-        return Reply(result, check.spent or result.status is Status.SKIPPED, check.out_of_memory)
+        return CaseReply(result, check.spent or result.status is Status.SKIPPED, check.out_of_memory)

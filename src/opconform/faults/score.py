@@ -8,27 +8,19 @@ import random
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from typing import Any, NamedTuple, TypeVar
+from typing import TypeVar
 
 from opconform.cases.model import Case
-from opconform.engine.child import Child, Lost
-from opconform.engine.messages import Errand, Refusal, Task
+from opconform.engine.messages import Answer, RequestFailed, Task, WorkerRequest
+from opconform.engine.process import ProcessLost
 from opconform.engine.settings import CheckSettings
+from opconform.engine.supervision import SupervisedWorker
 from opconform.errors import UsageError
+from opconform.faults.requests import CatchFault, LibraryKernel, ListKernels, TryAlternatives
 from opconform.results.model import Result
 
 BATCH = 50
 Item = TypeVar("Item")
-Outcome = TypeVar("Outcome")
-
-
-class Entry(NamedTuple):
-    """A kernel of the library, by name."""
-
-    name: str
-    kind: str
-    ops: tuple[str, ...]
-    summary: str
 
 
 def _batches(tasks: Iterable[Task]) -> Iterator[list[bytes]]:
@@ -37,54 +29,58 @@ def _batches(tasks: Iterable[Task]) -> Iterator[list[bytes]]:
         yield batch
 
 
+def _ask(worker: SupervisedWorker, request: WorkerRequest[Answer]) -> Answer:
+    try:
+        return worker.ask(request, scale=10)
+    except ProcessLost as lost:
+        raise UsageError(f"a case stopped the self-test ({lost}); `opconform run` can tell which") from None
+    except RequestFailed as error:
+        raise UsageError(f"the self-test failed: {error}") from None
+
+
 class Scorer:
     def __init__(self, settings: CheckSettings, jobs: int) -> None:
         self._jobs = jobs
-        self._children = [Child(None, settings) for _ in range(jobs)]
-        self._idle: queue.SimpleQueue[Child] = queue.SimpleQueue()
-        for child in self._children:
-            self._idle.put(child)
+        self._workers = [SupervisedWorker(None, settings) for _ in range(jobs)]
+        self._idle: queue.SimpleQueue[SupervisedWorker] = queue.SimpleQueue()
+        for worker in self._workers:
+            worker.start()
+            self._idle.put(worker)
 
     def close(self) -> None:
-        for child in self._children:
-            child.close()
+        for worker in self._workers:
+            worker.close()
 
-    @staticmethod
-    def _ask(child: Child, function: str, *args: Any) -> Any:
-        try:
-            answer = child.ask(Errand(f"opconform.faults.trials:{function}", args), scale=10)
-        except Lost as lost:
-            raise UsageError(f"a case stopped the self-test ({lost}); `opconform run` can tell which") from None
-        if isinstance(answer, Refusal):
-            raise UsageError(f"the self-test failed: {answer.reason}")
-        return answer
-
-    def _map(self, function: Callable[[Child, Item], Outcome], items: Iterable[Item]) -> Iterator[Outcome]:
+    def _map(self, function: Callable[[SupervisedWorker, Item], Answer], items: Iterable[Item]) -> Iterator[Answer]:
         """In order of completion. `items` may be endless."""
 
-        def work(item: Item) -> Outcome:
-            child = self._idle.get()
+        def work(item: Item) -> Answer:
+            worker = self._idle.get()
             try:
-                return function(child, item)
+                return function(worker, item)
             finally:
-                self._idle.put(child)
+                self._idle.put(worker)
 
         threads, source = ThreadPoolExecutor(self._jobs), iter(items)
-        running: set[Future[Outcome]] = set()
+        running: set[Future[Answer]] = set()
         try:
-            while running := running | {
-                threads.submit(work, item) for item in itertools.islice(source, self._jobs + 1 - len(running))
-            }:
+            while True:
+                for item in itertools.islice(source, self._jobs + 1 - len(running)):
+                    running.add(threads.submit(work, item))
+                if not running:
+                    return
                 done, running = wait(running, return_when=FIRST_COMPLETED)
                 yield from (future.result() for future in done)
         finally:
             threads.shutdown(wait=False, cancel_futures=True)
 
-    def catalogue(self) -> tuple[list[Entry], list[Entry]]:
+    def catalogue(self) -> tuple[list[LibraryKernel], list[LibraryKernel]]:
         """The faults and the alternatives."""
-        return self._ask(self._children[0], "catalogue")
+        return _ask(self._workers[0], ListKernels())
 
-    def catches(self, entries: Sequence[Entry], cases: Iterable[Case]) -> Iterator[tuple[Entry, Result | None]]:
+    def catches(
+        self, entries: Sequence[LibraryKernel], cases: Iterable[Case]
+    ) -> Iterator[tuple[LibraryKernel, Result | None]]:
         """For each fault, a case that catches it."""
         by_operator: dict[str, list[Task]] = defaultdict(list)
         for case in cases:
@@ -92,20 +88,20 @@ class Scorer:
             for op in {call.op for call in case.calls}:
                 by_operator[op].append(task)
 
-        def hunt(child: Child, entry: Entry) -> tuple[Entry, Result | None]:
+        def hunt(worker: SupervisedWorker, entry: LibraryKernel) -> tuple[LibraryKernel, Result | None]:
             tasks = [task for op in entry.ops for task in by_operator.get(op, ())]
             if entry.kind != "state":  # a mixed order finds the catch sooner; a stale cache depends on the given one
                 random.Random(0).shuffle(tasks)
                 tasks.sort(key=lambda task: task.large)
-            found = (self._ask(child, "first_catch", entry.name, batch) for batch in _batches(tasks))
+            found = (_ask(worker, CatchFault(entry.name, batch)) for batch in _batches(tasks))
             return entry, next(filter(None, found), None)
 
         return self._map(hunt, entries)
 
-    def trials(self, entries: Sequence[Entry], cases: Iterable[Case]) -> Iterator[tuple[str, Result]]:
+    def trials(self, entries: Sequence[LibraryKernel], cases: Iterable[Case]) -> Iterator[tuple[str, Result]]:
         """Each alternative's result on each case of its operators."""
         names = [entry.name for entry in entries]
         answers = self._map(
-            lambda child, batch: self._ask(child, "try_alternatives", names, batch), _batches(map(Task.of, cases))
+            lambda worker, batch: _ask(worker, TryAlternatives(names, batch)), _batches(map(Task.of, cases))
         )
         return itertools.chain.from_iterable(answers)

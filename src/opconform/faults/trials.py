@@ -5,7 +5,6 @@ from __future__ import annotations
 import pickle
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
 
 from opconform.cases.model import Call
 from opconform.engine.check import check_case
@@ -14,19 +13,11 @@ from opconform.engine.judge import Judge
 from opconform.engine.referee import Prepared, Referee
 from opconform.engine.settings import CheckSettings
 from opconform.faults.backend import VariantBackend
-from opconform.faults.library import alternatives, faults, get_variant
-from opconform.faults.score import Entry
+from opconform.faults.library import get_variant
 from opconform.operators.invocation import Invocation
 from opconform.results.model import Result, Status
 
 WRONG_VALUE = (Status.WRONG, Status.IMPRECISE)
-
-
-def catalogue(_: None, settings: CheckSettings) -> tuple[list[Entry], list[Entry]]:
-    def entries(variants: Any) -> list[Entry]:
-        return [Entry(each.name, each.kind, each.ops, each.summary) for each in variants]
-
-    return entries(faults()), entries(alternatives())
 
 
 @lru_cache(maxsize=64)
@@ -36,7 +27,7 @@ def _backend(name: str) -> VariantBackend:
     return VariantBackend(get_variant(name))
 
 
-def first_catch(_: None, settings: CheckSettings, name: str, payloads: list[bytes]) -> Result | None:
+def first_catch(settings: CheckSettings, name: str, payloads: list[bytes]) -> Result | None:
     """The first case on which the fault gives a wrong value and its repaired self passes. An exception is no catch."""
     repaired = VariantBackend(replace(get_variant(name), implementation=Invocation.correct))
     for case in map(pickle.loads, payloads):
@@ -62,9 +53,7 @@ class _Remembering(Referee):
         return prepared
 
 
-def try_alternatives(
-    _: None, settings: CheckSettings, names: list[str], payloads: list[bytes]
-) -> list[tuple[str, Result]]:
+def try_alternatives(settings: CheckSettings, names: list[str], payloads: list[bytes]) -> list[tuple[str, Result]]:
     """Every result."""
     results = []
     for case in map(pickle.loads, payloads):

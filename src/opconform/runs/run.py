@@ -15,10 +15,11 @@ from pathlib import Path
 
 from opconform.backends.names import kernels_path
 from opconform.backends.sources import fingerprint
-from opconform.engine.child import resolve_backends, warm_up
 from opconform.engine.cutoff import Cutoff
+from opconform.engine.fork_server import warm_up
 from opconform.engine.messages import Task
-from opconform.engine.pool import Pool
+from opconform.engine.pool import WorkerPool
+from opconform.engine.resolve import resolve_backends
 from opconform.engine.runner import Runner
 from opconform.errors import INTERRUPTED, UsageError
 from opconform.expectations.file import Expectations
@@ -128,7 +129,7 @@ class Run:
         backends, notes = resolve_backends(backend, self.settings)
         for note in notes:
             self._warn(note)
-        return Pool(backends, self.settings, self.config.jobs, self._warn)
+        return WorkerPool(backends, self.settings, self.config.jobs, self._warn)
 
     def _start(self, runner: Runner, cases: str) -> RunInfo:
         if (name := self.config.baseline) and self.baseline is None:

@@ -12,8 +12,8 @@ from contextlib import suppress
 from typing import TypeVar
 
 from opconform.cases.model import Call, Case, short_hash
-from opconform.engine.child import Lost
-from opconform.engine.messages import Errand
+from opconform.engine.messages import RequestFailed
+from opconform.engine.process import ProcessLost
 from opconform.engine.runner import Runner
 from opconform.engine.settings import CheckSettings
 from opconform.errors import BackendUnavailable, CaseError
@@ -25,6 +25,7 @@ from opconform.results.model import Result, Status
 from opconform.specs import get_spec
 from opconform.specs.features import extents
 from opconform.triage.clusters import Cluster, Failure
+from opconform.triage.examples import example_in_live_worker, example_in_new_worker, is_confirmed
 from opconform.triage.grouping import (
     across_operators,
     by_precision,
@@ -34,10 +35,10 @@ from opconform.triage.grouping import (
     with_gradients,
 )
 from opconform.triage.investigate import Investigation
-from opconform.triage.isolate import alone, at_hand
+from opconform.triage.isolate import call_in_live_worker, call_in_new_worker
 from opconform.triage.probe import Deadline, OutOfTime, Probe
+from opconform.triage.requests import InspectErrors, TryScript, WriteScripts
 from opconform.triage.shrink import vary
-from opconform.triage.study import is_confirmed, study, study_at_hand
 from opconform.triage.ways import Way
 
 #: Pictures and scripts may take this share of the budget again.
@@ -49,7 +50,6 @@ CRASH_SCRIPT_SECONDS = 20
 #: Waiting for workers to start may take this many times the budget, on top of it.
 STARTS_FACTOR = 10
 HISTORY = 4096
-_TRY_SCRIPT = "opconform.triage.repro:try_script"
 #: What the irrelevant extents grow to, for a picture that shows where the errors lie.
 ROOMY = {"batch": 2, "channels": 3, "height": 6, "width": 8, "output height": 6, "output width": 8}
 
@@ -157,11 +157,11 @@ class Triage:
         """What one operator's example needs says nothing of the others' cases, and is then left out."""
         probe.begin(self.settings.timeout)
         start, explain = cluster.example, is_of_one_kin(cluster)
-        case = at_hand(probe, start.case, start.result)
-        if case and is_confirmed(probe, example := study_at_hand(probe, case, {}, explain=explain)):
+        case = call_in_live_worker(probe, start.case, start.result)
+        if case and is_confirmed(probe, example := example_in_live_worker(probe, case, {}, explain=explain)):
             cluster.example = example
-        elif case := alone(probe, start.case, start.result):
-            cluster.example = study(probe, case, {}, explain=explain)
+        elif case := call_in_new_worker(probe, start.case, start.result):
+            cluster.example = example_in_new_worker(probe, case, {}, explain=explain)
         return False
 
     def _illustrate(self, probe: Probe, found: tuple[Cluster, Finding]) -> bool:
@@ -177,10 +177,10 @@ class Triage:
     def _write_script(self, probe: Probe, case: Case, finding: Finding) -> None:
         result = finding.result
         timeout = self._hang_timeout if result.status is Status.TIMEOUT else self.settings.timeout
-        sources = probe.errand("opconform.triage.repro:scripts", case, result, timeout, about=(case, result)) or []
+        sources = probe.ask(WriteScripts(case, result, timeout), case, result) or []
         # A script that ends its process, or needs one without a past, cannot be tried in a live worker.
         needs_process = probe.isolated or result.status in (Status.CRASH, Status.TIMEOUT)
-        trials = [_fails_in_a_new_process] if needs_process else [_fails_at_hand, _fails_in_a_new_process]
+        trials = [_fails_in_a_new_process] if needs_process else [_fails_in_the_live_worker, _fails_in_a_new_process]
         for shows_fault, source in itertools.product(trials, sources):
             if shows_fault(probe, source, case, result):
                 finding.repro = f"{REPRO}/{case.last.op}_{short_hash(case.id)}.py"
@@ -190,16 +190,18 @@ class Triage:
         finding.notes.append("no stand-alone script showed the fault when it was tried")
 
 
-def _fails_at_hand(probe: Probe, source: str, case: Case, result: Result) -> bool:
-    return _is_its_failure(probe.errand(_TRY_SCRIPT, source, about=(case, result)), result)
+def _fails_in_the_live_worker(probe: Probe, source: str, case: Case, result: Result) -> bool:
+    return _is_its_failure(probe.ask(TryScript(source), case, result), result)
 
 
 def _fails_in_a_new_process(probe: Probe, source: str, case: Case, result: Result) -> bool:
     seconds = max(round(probe.seconds_left()), CRASH_SCRIPT_SECONDS) if result.status is Status.CRASH else 0
     try:
-        outcome = probe.worker.run_without_backend(Errand(_TRY_SCRIPT, (source, seconds)))
-    except Lost as lost:
-        return result.status is Status.TIMEOUT and "exited with status 1" in str(lost)
+        outcome = probe.worker.ask_without_backend(TryScript(source, seconds))
+    except ProcessLost as lost:
+        return result.status is Status.TIMEOUT and lost.exit_code == 1
+    except RequestFailed:
+        return False
     return _is_its_failure(outcome, result)
 
 
@@ -225,6 +227,6 @@ def _add_picture(probe: Probe, cluster: Cluster, finding: Finding) -> None:
     roomy = vary(case, growth)
     if roomy is not None and Way(finding.result).is_kept(probe.run(roomy)):
         case = roomy
-    if inspection := probe.errand("opconform.triage.looks:inspect", case, about=(case, finding.result)):
+    if inspection := probe.ask(InspectErrors(case), case, finding.result):
         where, finding.looks, finding.picture = inspection
         finding.where = where and (where if case == cluster.example.case else f"{where}, in {case}")

@@ -11,12 +11,12 @@ from opconform.cases.model import Call, Case
 from opconform.results.harm import error_size
 from opconform.results.model import Status
 from opconform.triage.clusters import Cluster, Example, Failure, Rule
+from opconform.triage.examples import example_in_live_worker, example_in_new_worker, is_confirmed
 from opconform.triage.explain import Explanation
-from opconform.triage.isolate import alone, at_hand, with_history
+from opconform.triage.isolate import call_in_live_worker, call_in_new_worker, with_history
 from opconform.triage.membership import belongs, plain_twin
 from opconform.triage.probe import Probe
 from opconform.triage.shrink import elements
-from opconform.triage.study import is_confirmed, study, study_at_hand
 from opconform.triage.ways import Way
 
 #: One turn shrinks one case, and tests this many.
@@ -65,7 +65,7 @@ class Investigation:
         if self._given_up and self._shrink_one_for_all(probe):
             return
         if self._stateful():  # a worker's past would mislead the experiments
-            probe.worker.vacate()
+            probe.worker.stop()
         while self._pending and not self._explain_last(probe):
             pass
         probe.isolated = False
@@ -84,9 +84,9 @@ class Investigation:
     def _shrink_one_for_all(self, probe: Probe) -> bool:
         """There is no trigger to look for, and each experiment would cost a start."""
         self._given_up, first = False, self._pending[-1]
-        if not (case := at_hand(probe, first.case, first.result)):
+        if not (case := call_in_live_worker(probe, first.case, first.result)):
             return False
-        example = study_at_hand(probe, case, {}, explain=False)
+        example = example_in_live_worker(probe, case, {}, explain=False)
         example.notes.append(GIVEN_UP)
         self.clusters.append(Cluster.of(example, self._pending))
         self._pending = []
@@ -138,10 +138,10 @@ class Investigation:
         # Shrinking can put in the trigger of a fault that the case was just shown not to have.
         lacked = (rule.example.explanation for rule in failure.ruled_out if failure.presumed is None)
         avoided = [each for each in lacked if not each.fits(now.features)]
-        if stateful is None and (quick := self._example_at_hand(probe, now, avoided)):
+        if stateful is None and (quick := self._quick_example(probe, now, avoided)):
             self._add(quick, self._pending.pop())
             return True
-        case = None if stateful and _passes_alone(probe, now) else alone(probe, now.case, now.result)
+        case = None if stateful and _passes_alone(probe, now) else call_in_new_worker(probe, now.case, now.result)
         if stateful is not None and (case is None or case.last.repeat > 1):
             stateful.add_unconditionally(self._pending.pop())
             return False
@@ -150,15 +150,15 @@ class Investigation:
             example = Example(failure.case, failure.result, notes=[UNREPEATABLE])
             example.explanation.marks.add("luck")
         else:
-            example = study(probe, case, self._examples, avoided=avoided)
+            example = example_in_new_worker(probe, case, self._examples, avoided=avoided)
         self._add(example, self._pending.pop())
         return True
 
-    def _example_at_hand(self, probe: Probe, failure: Failure, avoided: list[Explanation]) -> Example | None:
+    def _quick_example(self, probe: Probe, failure: Failure, avoided: list[Explanation]) -> Example | None:
         """Found in the live worker. Only one that will stand for a finding is confirmed in a new process."""
-        if failure.result.attempt is not None or not (case := at_hand(probe, failure.case, failure.result)):
+        if failure.result.attempt is not None or not (case := call_in_live_worker(probe, failure.case, failure.result)):
             return None
-        example = study_at_hand(probe, case, self._examples, avoided=avoided)
+        example = example_in_live_worker(probe, case, self._examples, avoided=avoided)
         is_minor = any(cluster.accepts(example) and not cluster.prefers(example) for cluster in self.clusters)
         # A worker in which every call raises has been replaced, unless that is so in a new one too.
         always_raises = example.kind.status is Status.ERROR and example.settled and not example.explanation.needs

@@ -16,13 +16,13 @@ from opconform.triage.ways import Way
 RACE_WORK, FEWEST_RUNS, MOST_RUNS = 20_000_000, 8, 200
 
 
-def at_hand(probe: Probe, case: Case, result: Result) -> Case | None:
+def call_in_live_worker(probe: Probe, case: Case, result: Result) -> Case | None:
     """A single call that fails in this way in the worker as it is. That costs no start, but may owe to its past."""
     singles = (Case((replace_call(call, repeat=1),)) for call in result.suspects(case))
     return next((each for each in singles if Way(result).persists(probe.run(each))), None)
 
 
-def alone(probe: Probe, case: Case, result: Result) -> Case | None:
+def call_in_new_worker(probe: Probe, case: Case, result: Result) -> Case | None:
     """A single call that fails in this way in a new process, if need be over many runs."""
     calls = result.suspects(case)
     once = [replace_call(call, repeat=1) for call in calls]

@@ -4,22 +4,21 @@ from __future__ import annotations
 
 import time
 from dataclasses import dataclass
-from typing import Any
 
 from opconform.cases.model import Case
-from opconform.engine.child import Lost
-from opconform.engine.messages import Errand, Refusal, Task
-from opconform.engine.runner import Worker
+from opconform.engine.messages import Answer, RequestFailed, Task, WorkerRequest
+from opconform.engine.process import ProcessLost
+from opconform.engine.runner import ExperimentWorker
 from opconform.results.model import Result
 
 
 class OutOfTime(Exception):
-    pass
+    """The time for shrinking is used up."""
 
 
 @dataclass
 class Deadline:
-    """Shared by the threads."""
+    """When the experiments must end. All threads share one."""
 
     end: float
     #: So much time for starting workers does not count, so that a device that starts slowly gets the same findings.
@@ -30,7 +29,7 @@ class Deadline:
 class Probe:
     """Runs experiments in one worker, which lives on for as long as it is sound."""
 
-    def __init__(self, worker: Worker, deadline: Deadline, timeout: float) -> None:
+    def __init__(self, worker: ExperimentWorker, deadline: Deadline, timeout: float) -> None:
         self.worker, self._deadline, self.timeout = worker, deadline, timeout
         #: Whether each case gets a new process, as a fault that keeps state needs.
         self.isolated = False
@@ -38,7 +37,7 @@ class Probe:
         self._seen: dict[tuple[str, bool], Result] = {}
 
     def begin(self, timeout: float) -> None:
-        """For a new piece of work."""
+        """Starts a new piece of work, and forgets the results of the last."""
         self.timeout, self.isolated, self._seen = timeout, False, {}
 
     def seconds_left(self) -> float:
@@ -58,10 +57,9 @@ class Probe:
             self._seen[key] = self.worker.check(Task.of(case), self.timeout, key[1])
         return self._seen[key]
 
-    def errand(self, function: str, *args: Any, about: tuple[Case, Result]) -> Any:
-        """One that may run the failing case in `about`. None if the errand fails."""
+    def ask(self, request: WorkerRequest[Answer], case: Case, result: Result) -> Answer | None:
+        """For a request that may run `case`, which fails with `result`. Returns None if there is no answer."""
         try:
-            answer = self.worker.run_errand(Errand(function, args, about=about), self.isolated)
-        except Lost:
+            return self.worker.investigate(request, (case, result), self.isolated)
+        except (ProcessLost, RequestFailed):
             return None
-        return None if isinstance(answer, Refusal) else answer

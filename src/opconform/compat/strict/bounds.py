@@ -14,12 +14,12 @@ from opconform.backends import clock
 from opconform.cases.model import GRADIENT, Arguments, Call, Grad
 from opconform.compat.model import SourceLine, StrictFinding
 from opconform.compat.values import tensors_in
-from opconform.engine.child import HARNESS_SECONDS
 from opconform.engine.judge import Judge
 from opconform.engine.referee import Referee
 from opconform.engine.settings import CheckSettings
 from opconform.engine.threads import use_threads
 from opconform.engine.verdict import Stop
+from opconform.engine.worker_process import HARNESS_SECONDS
 from opconform.intercept import describe_call
 from opconform.ops.base import INDICES, OUTPUT, Operands
 from opconform.ops.registry import OPS

@@ -19,14 +19,14 @@ LEAKED_SHARE = 1 / 32
 MEMORY_INTERVAL = 0.2
 
 
-class Vitals:
+class ProcessMonitor:
     def __init__(self, pid: int) -> None:
         self._pid = pid
         self._parent: psutil.Process | None = None
         with suppress(psutil.Error):
             self._parent = psutil.Process(pid).parent()
         self._first_size = self._size = 0
-        self._weighed = 0.0
+        self._measured = 0.0
         #: The start of the kernel that was last looked at, when that was, and how long it has had a compiler running.
         self._kernel = self._seen = self._compiling = 0.0
 
@@ -35,8 +35,8 @@ class Vitals:
         self._first_size = self._size
 
     def note_memory(self) -> None:
-        if time.monotonic() - self._weighed > MEMORY_INTERVAL:
-            self._weighed = time.monotonic()
+        if time.monotonic() - self._measured > MEMORY_INTERVAL:
+            self._measured = time.monotonic()
             with suppress(psutil.Error):
                 self._size = psutil.Process(self._pid).memory_info().rss or self._size
 

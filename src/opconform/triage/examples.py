@@ -16,7 +16,7 @@ from opconform.triage.ways import Way
 OUT_OF_TIME = "the time for shrinking ran out; give more with --shrink-time"
 
 
-def study_at_hand(
+def example_in_live_worker(
     probe: Probe, start: Case, known: dict[Case, Example], *, explain: bool = True, avoided: Sequence[Explanation] = ()
 ) -> Example:
     """Shrinks and explains a case in the live worker, in which it fails. `known` has the examples, by their cases."""
@@ -32,7 +32,7 @@ def is_confirmed(probe: Probe, example: Example) -> bool:
     return Way(example.result).persists(probe.run(example.case, fresh=True))
 
 
-def study(
+def example_in_new_worker(
     probe: Probe, start: Case, known: dict[Case, Example], *, explain: bool = True, avoided: Sequence[Explanation] = ()
 ) -> Example:
     """The same for a case that fails in a new process, where a worker's past may matter. It adds to `known`."""
