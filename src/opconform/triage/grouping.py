@@ -11,8 +11,8 @@ from opconform.results.harm import worst_of
 from opconform.results.model import INDICES, OUTPUT, Status, result_label
 from opconform.specs import get_spec
 from opconform.triage.clusters import Cluster, Example, Failure, essential
+from opconform.triage.examples import OUT_OF_TIME
 from opconform.triage.shrink import elements
-from opconform.triage.study import OUT_OF_TIME
 
 #: Wrong results that need the same unusual things in this many kins of operators have one cause.
 WIDESPREAD = 3
