@@ -1,7 +1,19 @@
 import pytest
 import torch
 
+from opconform.custom.files import REGISTERED_IN
+from opconform.declaration.registry import BUILT_IN, OPERATORS
+
 torch.set_num_threads(1)  # the tests themselves run in parallel
+
+
+@pytest.fixture(autouse=True)
+def forget_users_operators():
+    yield
+    if REGISTERED_IN:
+        REGISTERED_IN.clear()
+        OPERATORS.clear()
+        OPERATORS.update(BUILT_IN)
 
 
 def pytest_collection_modifyitems(items):

@@ -8,16 +8,20 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from opconform.api import Outcome, assert_conforms, check
     from opconform.capturing.context import capture
-    from opconform.custom.bounds import Exact, SumOfTerms, Ulps
     from opconform.custom.register import register_operator
     from opconform.errors import UsageError
+    from opconform.numerics.kinds import Exact, SumOfTerms, Ulps
+    from opconform.numerics.normalised import Normalised
+    from opconform.numerics.steps import Steps
     from opconform.results.model import Status
     from opconform.version import __version__ as __version__
 
 __all__ = [
     "Exact",
+    "Normalised",
     "Outcome",
     "Status",
+    "Steps",
     "SumOfTerms",
     "Ulps",
     "UsageError",
@@ -30,7 +34,9 @@ __all__ = [
 # Imported on first use, so that the command line and the pytest plugin start without torch.
 _MODULES = {
     **dict.fromkeys(("Outcome", "assert_conforms", "check"), "opconform.api"),
-    **dict.fromkeys(("Exact", "SumOfTerms", "Ulps"), "opconform.custom.bounds"),
+    **dict.fromkeys(("Exact", "SumOfTerms", "Ulps"), "opconform.numerics.kinds"),
+    "Normalised": "opconform.numerics.normalised",
+    "Steps": "opconform.numerics.steps",
     "register_operator": "opconform.custom.register",
     "capture": "opconform.capturing.context",
     "Status": "opconform.results.model",

@@ -10,23 +10,11 @@ import torch.nn.functional as F
 
 import opconform
 from opconform import Exact, SumOfTerms, Ulps, register_operator
-from opconform.custom.files import HOMES
 from opconform.language import read_cases
-from opconform.ops.invoke import TORCH_FUNCTIONS
-from opconform.ops.registry import OPS
-from opconform.specs import SPECS
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "fused_conv_relu.py"
 CASES = EXAMPLE.with_suffix(".cases")
 KINK = "grad(conv_bias_relu(f32[1,3,4,4].values(0.1,0.2,0.3), f32[2,3,1,1].values(1), f32[2].values(-0.6)))"
-
-
-@pytest.fixture(autouse=True)
-def forget_operators():
-    yield
-    for name in list(HOMES):
-        for table in (HOMES, SPECS, OPS, TORCH_FUNCTIONS):
-            del table[name]
 
 
 @pytest.fixture(params=["stated", "built in"])
@@ -122,11 +110,11 @@ def test_a_sum_that_subtracts_needs_its_magnitude():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (("conv2d", lambda x: x, Exact()), "already has a meaning"),
+        (("grad", lambda x: x, Exact()), "already has a meaning"),
         (("two words", lambda x: x, Exact()), "identifier"),
         (("mine", lambda x: x), "needs a bound"),
         (("mine", lambda *xs: xs[0], Exact()), "name each parameter"),
-        (("mine", lambda x, dtype=torch.half: x, Exact()), "cannot spell"),
+        (("mine", lambda x, layout=torch.strided: x, Exact()), "cannot spell"),
         (("mine", "pad"), "no built-in convolution"),
     ],
 )

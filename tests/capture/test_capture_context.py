@@ -125,10 +125,10 @@ def test_an_exception_leaves_the_cases_and_the_call_that_raised_as_a_comment(tmp
     model.forward = lambda x: next(iter(model.values()))(x)
     with pytest.raises(RuntimeError), opconform.capture(tmp_path / "a.cases") as captured:
         model(torch.ones(1, 2))
-        F.pad(torch.ones(2, dtype=torch.bool), (1, 1))
+        F.pad(torch.ones(2, dtype=torch.complex64), (1, 1))
         F.pad(torch.ones(1, 2), (4, 0), "reflect")
     assert [case.id for case, _ in read_cases(tmp_path / "a.cases")] == ["pad(f32[1,2].values(1), (1,1))"]
-    assert "raised RuntimeError" in captured.lines[-1] and captured.uncovered == {"pad on bool": 1}
+    assert "raised RuntimeError" in captured.lines[-1] and captured.uncovered == {"pad on complex64": 1}
 
 
 def test_saved_tensors_replay_a_fault_that_depends_on_data_after_a_move(tmp_path):

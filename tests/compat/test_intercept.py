@@ -8,7 +8,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from opconform.intercept import describe_call, recognise
-from opconform.ops.invoke import invoke, torch_function
+from opconform.operators.invoke import invoke, torch_function
 
 aten, native = torch.ops.aten, torch._C._nn
 x1, x, x3 = torch.randn(2, 4, 9), torch.randn(2, 4, 7, 9), torch.randn(2, 4, 5, 6, 7)
@@ -71,7 +71,7 @@ def test_a_spelling_is_the_same_as_its_operator(op, spelling):
         result = spelling()
     name, args = recorder.found
     assert name == op
-    torch.testing.assert_close(invoke(torch_function(op), op, args), result)
+    torch.testing.assert_close(invoke(torch_function(op, args), op, args), result)
     assert describe_call(op, args).output_shape == (result[0] if isinstance(result, tuple) else result).shape
 
 

@@ -2,14 +2,17 @@
 
 import math
 import random
+from functools import cache
 
 import pytest
 import torch
 from derivatives import second_derivatives
 
+from opconform.cases.model import with_tensors
+from opconform.custom.verify import sample_calls
+from opconform.declaration.registry import get_operator
 from opconform.faults.library import alternatives, correct_kernel
 from opconform.operators import algorithms
-from opconform.specs import get_spec
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -80,7 +83,7 @@ def resize_arguments(rng, op):
             if op == "interpolate":
                 args["antialias"] = rank == 2 and rng.random() < 0.6
                 args["recompute_scale_factor"] = "size" not in args and rng.random() < 0.3
-                if args["antialias"] and (get_spec(op).output_shape({"size": None, **args})[-1] == 1):
+                if args["antialias"] and (get_operator(op).output_shape({"size": None, **args})[-1] == 1):
                     args["antialias"] = False  # torch is wrong there; see test_antialiases_into_a_single_column
     return args
 
@@ -116,6 +119,16 @@ def shuffle_arguments(rng, op):
     return {"input": data(*batch, 2, 3 * factor, 2 * factor), "downscale_factor": factor}
 
 
+def declared_arguments(rng, op):
+    call = rng.choice(small_calls(op))
+    return with_tensors(call.args, {name: data(*tensor.shape) for name, tensor in call.tensors.items()})
+
+
+@cache
+def small_calls(op):
+    return list(sample_calls(get_operator(op)))
+
+
 ARGUMENTS = {
     "conv": conv_arguments,
     "pool": pool_arguments,
@@ -123,8 +136,9 @@ ARGUMENTS = {
     "interpolate": resize_arguments,
     "upsample": resize_arguments,
     "pad": pad_arguments,
-    "norm": norm_arguments,
+    "group_norm": norm_arguments,
     "shuffle": shuffle_arguments,
+    "": declared_arguments,
 }
 
 

@@ -8,8 +8,8 @@ import pytest
 from cli_tools import opconform, statuses
 
 from opconform.api import check_cases
+from opconform.declaration.registry import OPERATORS
 from opconform.engine.settings import CheckSettings
-from opconform.specs import SPECS
 from opconform.suites.targets import Selection, load_target
 
 FOLDER = Path(__file__).with_name("blind")
@@ -26,7 +26,7 @@ CHUNK = 100
 
 
 def load(name):
-    return {op: kernel for op, kernel in runpy.run_path(FOLDER / f"{name}.py").items() if op in SPECS}
+    return {op: kernel for op, kernel in runpy.run_path(FOLDER / f"{name}.py").items() if op in OPERATORS}
 
 
 @pytest.mark.parametrize("name", KERNELS)

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import opconform
-from opconform.specs import SPECS
+from opconform.declaration.registry import OPERATORS
 from opconform.suites.generate import generate
 
 POOL = "avg_pool2d(f32[1,3,6,6], 2)"
@@ -73,4 +73,4 @@ def test_a_view_where_torch_copies(line, view):
 def test_standard_calls_every_operator_twice_without_gradients():
     sequences = (case for case in generate("standard") if len(case.calls) > 1)
     twice = {case.last.op for case in sequences if case.calls[0] == case.calls[1] and case.last.grad is None}
-    assert twice == {name for name, spec in SPECS.items() if spec.family != "custom"}
+    assert twice == {name for name, spec in OPERATORS.items() if spec.family != "custom"}

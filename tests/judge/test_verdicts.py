@@ -288,7 +288,7 @@ def test_rtol_lets_rare_errors_through_and_bounds_do_not():
     ],
 )
 def test_large_case_is_judged_in_blocks_to_its_last_element(line):
-    from opconform.specs.cost import case_cost
+    from opconform.declaration.cost import case_cost
 
     case, kernel = parse_case(line), right(line)
 

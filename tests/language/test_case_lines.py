@@ -62,7 +62,7 @@ def test_grid_covers_a_whole_sequence():
         ("max_pool2d(f32[1,1,2,2], 2, ceil_mode=true)", "did you mean True"),
         ("max_pool2d(f32[1,1,2,2])", "needs kernel_size"),
         ("max_pool2d(f32[1,1,2,2], 2.5)", "whole number"),
-        ("pad(f32[2].offset.strided, (1,1))", "one layout"),
+        ("pad(f32[2].cropped.strided, (1,1))", "one layout"),
         ("pad(f32[2].contiguous.strided, (1,1))", "one layout"),
         ("pad(f32[2].special().ints(0,1), (1,1))", "one fill"),
         ("pad(f32[2,2].channels_last, (1,1))", "needs rank 3"),

@@ -11,7 +11,7 @@ from opconform import check
 from opconform.backends.registry import open_backend
 from opconform.errors import BackendUnavailable
 from opconform.language import parse_case
-from opconform.ops.invoke import invoke
+from opconform.operators.invoke import invoke
 
 pytest.importorskip("mlx.core")
 ROOT = Path(__file__).parents[2]

@@ -13,7 +13,7 @@ from opconform.backends.registry import open_backend
 from opconform.engine.check import host_tensors
 from opconform.errors import BackendUnavailable
 from opconform.language import parse_case
-from opconform.ops.invoke import split_arguments
+from opconform.operators.invoke import split_arguments
 from opconform.results.model import Status
 
 needs = {name: pytest.mark.skipif(not find_spec(name), reason=f"needs {name}") for name in ("onnxruntime", "openvino")}

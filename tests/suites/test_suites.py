@@ -7,8 +7,8 @@ import pytest
 from cli_tools import opconform, results
 
 from opconform.cases.vocabulary import DTYPES, LAYOUTS, NPU_FORMATS
-from opconform.specs import SPECS
-from opconform.specs.features import extents
+from opconform.declaration.features import extents
+from opconform.declaration.registry import OPERATORS
 from opconform.suites.covering import cover
 from opconform.suites.targets import Selection, load_target
 
@@ -36,18 +36,13 @@ def test_standard_has_every_operator_dtype_and_layout_on_every_tensor(standard):
     for call in standard:
         for name, tensor in call.all_tensors.items():
             layouts[call.op, name].add(tensor.layout)
-    assert {op for op, _ in layouts} == {
-        name for name, spec in SPECS.items() if type(spec).__module__.startswith("opconform.specs")
-    }
+    assert {op for op, _ in layouts} == set(OPERATORS)
     assert {call.input.dtype for call in standard} == set(DTYPES)
     assert set().union(*layouts.values()) >= {*LAYOUTS, *NPU_FORMATS}
     for (op, name), found in layouts.items():
-        rank_allows = (
-            {each for each, rank in LAYOUTS.items() if rank <= 1}
-            if name == "bias" or (op, name) == ("group_norm", "weight")
-            else set(LAYOUTS)
-        )
-        assert found >= rank_allows, (op, name)
+        is_vector = name == "bias" or (OPERATORS[op].family, name) == ("norm", "weight")
+        rank_allows = {each for each, rank in LAYOUTS.items() if rank <= 1 or not is_vector}
+        assert found >= rank_allows or name.startswith(("direction.", "out")), (op, name)
 
 
 @pytest.mark.parametrize(
@@ -103,7 +98,7 @@ def test_huge_passes_two_to_the_31_in_each_family():
 
     calls = [case.last for case in cases("huge")]
     assert all(max(call.input.numel, math.prod(call.output_shape)) > 2**31 for call in calls)
-    assert {SPECS[call.op].family for call in calls} == {"conv", "pool", "pad", "norm", "vision"}
+    assert {OPERATORS[call.op].family for call in calls} == {"conv", "pool", "pad", "norm", "vision"}
 
 
 def test_torch_npu_suite_has_the_thirty_large_group_norms():

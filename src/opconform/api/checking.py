@@ -14,7 +14,7 @@ from opconform.api.isolated import run_isolated
 from opconform.api.outcome import Outcome
 from opconform.backends.names import kernels_path
 from opconform.cases.model import Case
-from opconform.custom.files import HOMES, import_operators
+from opconform.custom.files import REGISTERED_IN, import_operators
 from opconform.engine.messages import Task
 from opconform.engine.settings import CHECKS, CheckSettings
 from opconform.errors import CaseError, UsageError, suggest
@@ -70,7 +70,7 @@ def _cases(case: str | Case) -> list[Case]:
 
 def check_cases(cases: Sequence[Case], backend: Any, settings: CheckSettings, device: str = "cpu") -> Outcome:
     """In a worker, unless the backend or one of the operators exists only in this process."""
-    homes = {HOMES[call.op] for case in cases for call in case.calls if call.op in HOMES}
+    homes = {REGISTERED_IN[call.op] for case in cases for call in case.calls if call.op in REGISTERED_IN}
     if isinstance(backend, str) and None not in homes:
         kernels = kernels_path(backend)
         files = {*settings.operator_paths(), *filter(None, homes)}

@@ -17,6 +17,7 @@ from opconform.backends.functions import Functions
 from opconform.backends.names import kernels_path
 from opconform.backends.registry import open_backend
 from opconform.cases.model import Case
+from opconform.declaration.registry import is_built_in
 from opconform.engine.check import CaseCheck
 from opconform.engine.referee import Referee
 from opconform.engine.referee_process import RefereeProcess
@@ -26,7 +27,6 @@ from opconform.errors import UsageError
 from opconform.numerics.allowances import Allowances
 from opconform.results.model import Result, Status, too_large_for_the_device
 from opconform.simulator import is_installed
-from opconform.specs.registry import BUILT_IN
 
 _open_once = cache(open_backend)
 #: Referees that wait for the next check. A forked child must not share its parent's.
@@ -76,7 +76,7 @@ def _independent_referee() -> Iterator[RefereeProcess]:
 def _check(case: Case, backend: Backend, settings: CheckSettings) -> Result:
     """An operator that this program registered exists nowhere else, so its reference has to run here."""
     with _independent_referee() as referee:
-        check = CaseCheck(case, backend, settings, lambda op: referee if op in BUILT_IN else Referee())
+        check = CaseCheck(case, backend, settings, lambda op: referee if is_built_in(op) else Referee())
         result = check.run()
         return too_large_for_the_device(result) if check.out_of_memory else result
 
@@ -92,7 +92,7 @@ def _withhold_doubtful_passes(cases: Sequence[Case], results: list[Result], sett
     changes = None
     for case, result in zip(cases, results):
         for position, call in enumerate(case.calls):
-            if result.status is Status.PASS and call.op not in BUILT_IN:
+            if result.status is Status.PASS and not is_built_in(call.op):
                 changes = changes or Changes(_pristine())
                 if doubt := changes.doubt(call, position, settings):
                     result.status, result.reason, result.closeness = Status.UNDECIDED, doubt, None

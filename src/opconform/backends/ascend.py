@@ -7,9 +7,9 @@ import re
 from functools import cache
 
 from opconform.cases.model import Call
-from opconform.specs import get_spec
-from opconform.specs.base import per_axis
-from opconform.specs.resize import Resize
+from opconform.declaration.readers import per_axis
+from opconform.declaration.registry import get_operator
+from opconform.operators.vision.resize_spec import Resize
 
 #: The formats that need `allow_internal_format`. The others only label a tensor.
 INTERNAL_FORMATS = frozenset({"nc1hwc0", "fractal_z", "fractal_nz", "ndhwc", "ndc1hwc0", "fractal_z_3d"})
@@ -56,7 +56,7 @@ def declared_limit(call: Call, error: str) -> str | None:
 
 def silent_fallback(call: Call, chip: str) -> str | None:
     """Why op-plugin would compute the call on the CPU without a word, whatever torch_npu's switches say."""
-    spec = get_spec(call.op)
+    spec = get_operator(call.op)
     if call.rejects or call.output_shape is None:
         return None
     if call.op == "adaptive_max_pool3d":

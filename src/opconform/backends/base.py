@@ -13,7 +13,7 @@ from torch import Tensor
 
 from opconform.cases.model import Call
 from opconform.numerics.allowances import Allowances
-from opconform.ops.invoke import Kernel, invoke, torch_function
+from opconform.operators.invoke import Kernel, invoke, takes_out, torch_function
 
 _NEVER_TWICE = itertools.count()
 
@@ -89,11 +89,15 @@ class Backend:
 
     def kernel(self, call: Call) -> Kernel:
         """The function to call, with the operator's torch.nn.functional signature."""
-        return torch_function(call.op)
+        return torch_function(call.op, call.args)
 
     def run(self, call: Call, arguments: dict[str, Any]) -> Any:
         """The operator's result. `arguments` is `call.args` with a placed tensor for each `TensorSpec`."""
         return invoke(self.kernel(call), call.op, arguments)
+
+    def takes_out(self, call: Call) -> bool:
+        """Otherwise a case with `out=` is unsupported. A subclass with its own `run` has to say so itself."""
+        return type(self).run is Backend.run and takes_out(self.kernel(call))
 
     def synchronize(self) -> None:
         """Wait for the device, so that its errors surface in the case that caused them."""

@@ -16,7 +16,7 @@ from torch import Tensor
 from opconform.backends.base import Backend, Description, Script, Unsupported
 from opconform.cases.model import Call
 from opconform.errors import BackendUnavailable, describe_error
-from opconform.ops.invoke import Kernel
+from opconform.operators.invoke import Kernel
 
 
 class Functions(Backend):

@@ -18,7 +18,7 @@ from opconform.backends.fallbacks import PrintedWarnings, raising_on_warnings
 from opconform.cases.vocabulary import NPU_FORMATS
 from opconform.errors import BackendUnavailable, describe_error
 from opconform.numerics.allowances import TF32, Allowances
-from opconform.ops.invoke import invoke
+from opconform.operators.invoke import invoke
 
 if TYPE_CHECKING:
     from opconform.cases.model import Call
@@ -166,6 +166,9 @@ class NpuBackend(Backend):
                     raise
         code = int(self._torch_npu.get_npu_format(tensor))
         return tensor, _FORMAT_NAMES.get(code, f"format {code}")
+
+    def takes_out(self, call: Call) -> bool:
+        return True
 
     def run(self, call: Call, arguments: dict[str, Any]) -> Any:
         if reason := self.silent_fallback(call):

@@ -10,7 +10,7 @@ import torch
 
 from opconform.capturing.ledger import Ledger
 from opconform.capturing.output import CaseFile, comment
-from opconform.custom.files import HOMES
+from opconform.custom.files import REGISTERED_IN
 from opconform.errors import UsageError
 from opconform.intercept.program_watcher import ProgramWatcher
 from opconform.reports.text import plural, printable
@@ -82,8 +82,8 @@ class capture:
             f"Not recorded, {plural(count, 'call')} of {why}" for why, count in self._watcher.missed.copy().items()
         ]
         missed += [f"Not recorded: {what}" for what in sorted(self._watcher.unwatched.copy())]
-        if unseen := sorted(HOMES.keys() - self._ledger.operators()):
+        if unseen := sorted(REGISTERED_IN.keys() - self._ledger.operators()):
             missed.append(f"No case for the registered {', '.join(unseen)}: only torch calls of that name are seen.")
-        if own := sorted(HOMES.keys() & self._ledger.operators()):
+        if own := sorted(REGISTERED_IN.keys() & self._ledger.operators()):
             missed.append(f"To replay, give --operators the file that registers {', '.join(own)}.")
         return [*(note.replace("\0", " ") for note in notes), *missed]

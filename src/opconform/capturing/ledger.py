@@ -12,10 +12,12 @@ from typing import NamedTuple
 from torch import Tensor
 
 from opconform.capturing.values import Range, save_tensor
-from opconform.cases.model import Arguments, Call, Fill, Grad
+from opconform.cases.model import Arguments, Call, Fill, Grad, tensors_among, with_tensors
+from opconform.cases.names import OUT
+from opconform.declaration.calls import make_call, replace_call
+from opconform.intercept.calls import spelled_arguments
 from opconform.intercept.tensors import describe_tensor
 from opconform.reports.text import plural
-from opconform.specs import make_call, replace_call
 
 #: How many modules a comment names.
 PLACES_NAMED = 2
@@ -54,12 +56,12 @@ class _DistinctCall:
     def filled(self, fills: Fills | None = None, grad: Grad | None = None) -> Call:
         tensors = self.call.tensors
         fills = fills or {name: self.ranges[name].fill(spec.dtype) for name, spec in tensors.items()}
-        return replace_call(
-            self.call, {name: replace(spec, fill=fills[name]) for name, spec in tensors.items()}, grad=grad
-        )
+        filled = {name: replace(spec, fill=fills.get(name)) for name, spec in tensors.items()}
+        return replace_call(self.call, with_tensors(self.call.args, filled), grad=grad)
 
     def with_gradient(self, grad: Grad) -> Call:
-        return self.filled(grad=replace(grad, fill=self.backward[grad].gradient.fill(self.call.input.dtype)))
+        dtype = next(each.dtype for each in self.call.results.values() if each.differentiable)
+        return self.filled(grad=replace(grad, fill=self.backward[grad].gradient.fill(dtype)))
 
 
 class RecordedCall(NamedTuple):
@@ -89,8 +91,9 @@ class Ledger:
         self._lock = threading.RLock()
 
     def forward(self, op: str, args: Arguments, place: str, wrt: tuple[str, ...]) -> RecordedCall:
-        tensors = {name: value for name, value in args.items() if isinstance(value, Tensor)}
-        call = make_call(op, {**args, **{name: describe_tensor(tensor) for name, tensor in tensors.items()}})
+        tensors = tensors_among(args, Tensor)
+        call = make_call(op, spelled_arguments(args, {name: describe_tensor(each) for name, each in tensors.items()}))
+        tensors.pop(OUT, None)  # its values mean nothing
         with self._lock:
             entry = self._entries.get(call.text) or _DistinctCall(call)
             was_finite = _is_finite(entry)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from opconform.cases.model import Fill
 from opconform.cases.vocabulary import DTYPES
+from opconform.numerics.precision import FP8
 
 RANGE_DIGITS = 2
 
@@ -30,6 +31,7 @@ class Range:
     def add(self, tensor: Tensor) -> None:
         if not tensor.numel() or tensor.is_meta:
             return
+        tensor = tensor.float() if tensor.dtype in FP8 else tensor
         low, high = tensor.min().item(), tensor.max().item()
         if math.isfinite(low) and math.isfinite(high):
             self.low, self.high = min(self.low, low), max(self.high, high)
@@ -42,7 +44,7 @@ class Range:
         if self.low > self.high:
             return None
         if not dtype.is_float:
-            return Fill("ints", (self.low, self.high))
+            return Fill("ints", (int(self.low), int(self.high)))
         if self.low == self.high:
             return Fill("values", (self.low if dtype_name == "f64" else _shortest(self.low),))
         # More digits for a narrow range far from zero, where the narrowness is what troubles a kernel.
@@ -67,7 +69,7 @@ def save_tensor(tensor: Tensor, folder: Path) -> Fill | None:
     if tensor.is_meta or not tensor.numel():
         return None
     values = tensor.detach().cpu()
-    array = (values.float() if values.dtype == torch.bfloat16 else values).contiguous().numpy(force=True)
+    array = (values.float() if values.dtype in (torch.bfloat16, *FP8) else values).contiguous().numpy(force=True)
     digest = hashlib.blake2b(f"{array.dtype} {array.shape}".encode(), digest_size=8)
     digest.update(array.data)
     path = folder / f"{digest.hexdigest()}.npy"

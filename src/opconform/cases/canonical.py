@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import Any
 
+from opconform.cases.layouts import PERMUTED, layout_of
 from opconform.cases.model import Fill, TensorSpec, literal
 from opconform.cases.vocabulary import DTYPES, LAYOUTS
 from opconform.errors import CaseError
@@ -37,8 +39,11 @@ def canonical_tensor(tensor: TensorSpec) -> TensorSpec:
         raise CaseError(f"a tensor of rank {rank} is past the limit of {MAX_RANK}")
     if math.prod(size or 1 for size in shape) > MAX_ELEMENTS:
         raise CaseError(f"{tensor.dtype}{list(shape)} is too large: the limit is 2^40 elements")
-    if rank < LAYOUTS.get(tensor.layout, 0):
-        raise CaseError(f"{tensor.layout} needs rank {LAYOUTS[tensor.layout]} or more, but the shape is {list(shape)}")
+    name = layout_of(tensor.layout).name
+    if rank < LAYOUTS.get(name, 0):
+        raise CaseError(f"{name} needs rank {LAYOUTS[name]} or more, but the shape is {list(shape)}")
+    if name == PERMUTED:
+        tensor = replace(tensor, layout=_canonical_permutation(tensor.layout, rank))
     if tensor.strides is not None and (
         len(tensor.strides) != rank or not all(is_int(step) and 0 <= step <= MAX_ELEMENTS for step in tensor.strides)
     ):
@@ -48,12 +53,23 @@ def canonical_tensor(tensor: TensorSpec) -> TensorSpec:
     return TensorSpec(tensor.dtype, shape, tensor.layout, _canonical_fill(tensor.fill, tensor.dtype), tensor.strides)
 
 
+def _canonical_permutation(text: str, rank: int) -> str:
+    layout = layout_of(text)
+    order = tuple(axis + rank if axis < 0 else axis for axis in layout.order)
+    if sorted(order) != list(range(rank)):
+        raise CaseError(f"permuted() must name each of the {rank} dimensions once, not {literal(layout.order)}")
+    is_row_major = order == tuple(range(rank))
+    return str(layout._replace(name="contiguous" if is_row_major else PERMUTED, order=order))
+
+
 def _canonical_fill(fill: Fill, dtype_name: str) -> Fill | None:
     dtype, kind = DTYPES[dtype_name], fill.kind
     if kind == "data":
         if len(fill.args) != 1 or not isinstance(fill.args[0], str):
             raise CaseError("data() takes the path of one .npy file, in quotes")
         return fill
+    if dtype_name == "bool":
+        fill = Fill(kind, tuple(int(each) if isinstance(each, bool) else each for each in fill.args))
     if not all(map(is_number, fill.args)):
         raise CaseError(f"{fill} takes numbers only")
     args = tuple(map(plain_number, fill.args))

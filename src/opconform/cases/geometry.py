@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+from opconform.cases.layouts import PERMUTED, layout_of
 from opconform.cases.model import Shape
 
 #: Elements of poison after a tensor's last one.
@@ -52,11 +53,22 @@ def _strides(shape: Shape, layout: str) -> list[int]:
 @lru_cache(maxsize=4096)
 def geometry(shape: Shape, layout: str, strides: Shape | None = None) -> Geometry:
     """NPU formats count as contiguous: the device rearranges them itself."""
+    name, order, is_offset = layout_of(layout)
     if strides is None:
-        strides = tuple(_strides(shape, layout))
-    offset = {"offset": OFFSET, "cropped": sum(strides[-2:])}.get(layout, 0)
+        strides = tuple(_dense(shape, order[::-1]) if name == PERMUTED else _strides(shape, name))
+    offset = (OFFSET if is_offset else 0) + (sum(strides[-2:]) if name == "cropped" else 0)
     extent = 0 if 0 in shape else 1 + sum((size - 1) * step for size, step in zip(shape, strides))
     return Geometry(strides, offset, offset + extent)
+
+
+def may_overlap(shape: Shape, strides: Shape) -> bool:
+    """Whether two elements may share an address, so that the tensor cannot be written."""
+    end = 1
+    for step, size in sorted((step, size) for size, step in zip(shape, strides) if size > 1):
+        if step < end:
+            return 0 not in shape
+        end += (size - 1) * step
+    return False
 
 
 def restride(shape: Shape, strides: Shape, new_shape: Sequence[int]) -> Shape:

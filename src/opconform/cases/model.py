@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import hashlib
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
+from opconform.cases.names import direction_name, incoming_name, member_name, second_name
 from opconform.cases.vocabulary import DTYPES
 
 Shape = tuple[int, ...]
 Arguments = dict[str, Any]
-
-#: The name under which a call's incoming gradient stands among its tensors.
-GRADIENT = "gradient"
 
 
 def literal(value: object) -> str:
@@ -21,6 +20,16 @@ def literal(value: object) -> str:
     if isinstance(value, tuple):
         return f"({','.join(map(literal, value))}{',' if len(value) == 1 else ''})"
     return repr(value) if isinstance(value, str) else str(value)
+
+
+@dataclass(frozen=True)
+class DtypeName:
+    """A dtype as an argument. A kernel gets the torch dtype."""
+
+    name: str
+
+    def __str__(self) -> str:
+        return self.name
 
 
 @dataclass(frozen=True)
@@ -36,7 +45,7 @@ class Fill:
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """A tensor to be made. `layout` is a layout, an NPU format or "strides"; a `fill` of None is the default."""
+    """A tensor to be made. `layout_of` takes its `layout` apart, and a `fill` of None is the default."""
 
     dtype: str
     shape: Shape
@@ -56,7 +65,7 @@ class TensorSpec:
         """The layout and the fill as text, where they are not the defaults."""
         parts = []
         if self.strides is not None:
-            parts.append(f"strides({','.join(map(str, self.strides))})")
+            parts.append(self.layout.replace("strides", f"strides({','.join(map(str, self.strides))})"))
         elif self.layout != "contiguous":
             parts.append(self.layout)
         if self.fill is not None:
@@ -78,46 +87,123 @@ class Grad:
     fill: Fill | None = None
     strides: Shape | None = None
     wrt: tuple[str, ...] | None = None
+    #: Asks for second derivatives too. Its layout and fill are those of the directions.
+    second: Grad | None = None
+
+
+class ResultSpec(NamedTuple):
+    """What one result of a call must look like."""
+
+    dtype: str
+    #: None where the arguments imply none; the CPU then has the last word.
+    shape: Shape | None
+    differentiable: bool
+    #: The argument that the kernel must write it into, if any.
+    written_to: str | None = None
+    #: False for a result that the kernel only writes, such as a running mean.
+    returned: bool = True
+    #: A second dtype that is right too.
+    or_dtype: str | None = None
 
 
 @dataclass(frozen=True)
 class Call:
-    """One call of an operator. Make one with `opconform.specs.make_call`, which keeps it canonical."""
+    """One call of an operator. Make one with `opconform.declaration.calls.make_call`, which keeps it canonical."""
 
     text: str
     op: str = field(compare=False)
-    #: Every parameter in order, defaults included.
+    #: Every parameter in order, defaults included. Only `out` is left out unless it is given.
     args: Arguments = field(compare=False)
-    #: The tensors among `args`.
+    #: The tensors among `args`. Those of a tuple are named like "tensors[0]".
     tensors: dict[str, TensorSpec] = field(compare=False)
-    #: None where the arguments imply none; the CPU then has the last word.
+    #: The first result's. None where the arguments imply none; the CPU then has the last word.
     output_shape: Shape | None = field(compare=False)
     grad: Grad | None = field(compare=False, default=None)
     rejects: bool = field(compare=False, default=False)
     repeat: int = field(compare=False, default=1)
+    #: In the order in which the kernel returns them.
+    results: dict[str, ResultSpec] = field(compare=False, default_factory=dict)
+    #: The dtype by which the call is counted: that of the operator's first dtype variable.
+    dtype: str = field(compare=False, default="")
+    #: The tensors whose gradients are asked for.
+    differentiated: tuple[str, ...] = field(compare=False, default=())
 
     @property
     def input(self) -> TensorSpec:
-        """The first tensor, whose dtype the output takes."""
+        """The first tensor."""
         return next(iter(self.tensors.values()))
 
     @property
-    def differentiated(self) -> tuple[str, ...]:
-        if self.grad is None:
-            return ()
-        return self.grad.wrt or tuple(name for name, tensor in self.tensors.items() if tensor.is_float)
+    def is_second_order(self) -> bool:
+        return self.grad is not None and self.grad.second is not None
+
+    @property
+    def written(self) -> dict[str, str]:
+        """For each argument that the kernel must write, the result that goes there."""
+        return {each.written_to: name for name, each in self.results.items() if each.written_to}
+
+    @property
+    def incoming(self) -> dict[str, str]:
+        """For each result that the backward pass starts from, the name of its incoming gradient."""
+        if self.grad is None or self.output_shape is None:
+            return {}
+        return {name: incoming_name(name) for name, each in self.results.items() if each.differentiable}
 
     @property
     def all_tensors(self) -> dict[str, TensorSpec]:
-        """The arguments and the incoming gradient."""
+        """The arguments, the incoming gradients and the directions. Of each kind, the first has the line's layout."""
         if self.grad is None or self.output_shape is None:
             return self.tensors
-        grad = self.grad
-        gradient = TensorSpec(self.input.dtype, self.output_shape, grad.layout, grad.fill, grad.strides)
-        return {**self.tensors, GRADIENT: gradient}
+        tensors = dict(self.tensors)
+        for position, (result, name) in enumerate(self.incoming.items()):
+            like = self.results[result]
+            tensors[name] = _cotangent(self.grad, like.dtype, like.shape or (), first=position == 0)
+        if self.grad.second is not None:
+            for position, name in enumerate(self.differentiated):
+                dtype, shape = tensors[name].dtype, tensors[name].shape
+                tensors[direction_name(name)] = _cotangent(self.grad.second, dtype, shape, first=position == 0)
+        return tensors
+
+    @property
+    def derivatives(self) -> tuple[str, ...]:
+        """The names of the first and second derivatives that are judged."""
+        if not self.is_second_order:
+            return self.differentiated
+        return (*self.differentiated, *map(second_name, (*self.differentiated, *self.incoming.values())))
 
     def __str__(self) -> str:
         return self.text
+
+
+def _cotangent(grad: Grad, dtype: str, shape: Shape, *, first: bool) -> TensorSpec:
+    if first:
+        return TensorSpec(dtype, shape, grad.layout, grad.fill, grad.strides)
+    return TensorSpec(dtype, shape, fill=grad.fill)
+
+
+def tensors_among(args: Arguments, kind: type = TensorSpec) -> dict[str, Any]:
+    """The arguments of this type, and the members of tuples of them, by name."""
+    found = {}
+    for name, value in args.items():
+        if isinstance(value, kind):
+            found[name] = value
+        elif isinstance(value, (tuple, list)) and value and isinstance(value[0], kind):
+            found.update({member_name(name, position): each for position, each in enumerate(value)})
+    return found
+
+
+def with_tensors(args: Arguments, tensors: Mapping[str, Any]) -> Arguments:
+    """`args` with these values in the places that `tensors_among` names."""
+    changed = dict(args)
+    for name, value in tensors.items():
+        if name.endswith("]"):
+            parameter, _, position = name[:-1].partition("[")
+            members = list(changed[parameter])
+            members[int(position)] = value
+            changed[parameter] = tuple(members)
+        else:
+            changed[name] = value
+    return changed
 
 
 @dataclass(frozen=True)

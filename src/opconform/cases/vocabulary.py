@@ -13,6 +13,11 @@ class Dtype:
     highest: float
     is_float: bool = False
 
+    @property
+    def has_gradient(self) -> bool:
+        """torch stores and moves fp8, but computes nothing in it."""
+        return self.is_float and self.size > 1
+
 
 def _float(torch_name: str, size: int, highest: float) -> Dtype:
     return Dtype(torch_name, size, -highest, highest, is_float=True)
@@ -32,9 +37,14 @@ DTYPES = {
     "i16": _signed(16),
     "i8": _signed(8),
     "u8": Dtype("uint8", 1, 0, 255),
+    "bool": Dtype("bool", 1, 0, 1),
+    "f8e4m3": _float("float8_e4m3fn", 1, 448.0),
+    "f8e5m2": _float("float8_e5m2", 1, 57344.0),
 }
 FLOATS = ("f32", "f16", "bf16", "f64")
 INTEGERS = ("i64", "i32", "i16", "i8", "u8")
+HALVES = ("f16", "bf16")
+FP8 = ("f8e4m3", "f8e5m2")
 
 DTYPE_SPELLINGS = {
     **{name: name for name in DTYPES},

@@ -20,6 +20,7 @@ from opconform.compat.routing import Router
 from opconform.compat.strict.audit import Audit
 from opconform.compat.values import is_on_npu, tensors_in
 from opconform.intercept import recognise, torch_name
+from opconform.intercept.spellings import HIDDEN
 from opconform.intercept.watcher import Watcher
 from opconform.simulator.internals import is_tracing
 from opconform.simulator.state import state
@@ -37,8 +38,8 @@ class NpuWatcher(Watcher):
     def __init__(self, router: Router | None, audit: Audit | None) -> None:
         super().__init__()
         self._router, self._audit, self._under_way = router, audit, _CallsUnderWay()
-        if router:  # torch would show these only as the interpolate that they call
-            for name in ("upsample", "upsample_nearest", "upsample_bilinear"):
+        if router:
+            for name in HIDDEN:
                 setattr(F, name, overridable(getattr(F, name)))
 
     @contextmanager

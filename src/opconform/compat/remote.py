@@ -10,28 +10,26 @@ from torch import Tensor
 
 from opconform.backends import clock
 from opconform.backends.base import Backend, Fallback, Unsupported
-from opconform.cases.model import GRADIENT, Call, Grad
+from opconform.cases.model import Call, Grad
 from opconform.cases.vocabulary import NPU_FORMATS
 from opconform.compat.model import RoutedCall, RoutedReply
+from opconform.declaration.calls import make_call, replace_call
+from opconform.declaration.cost import call_cost
+from opconform.declaration.registry import get_operator
+from opconform.engine import kernel_run
 from opconform.engine.kept import KeptResults, fetch_plain
 from opconform.engine.referees import referee_for
 from opconform.engine.settings import CheckSettings
 from opconform.engine.threads import use_threads
+from opconform.engine.verdict import Stop, wrong
 from opconform.errors import describe_error
-from opconform.results.model import INDICES, OUTPUT
-from opconform.specs import get_spec, make_call, replace_call
-from opconform.specs.cost import call_cost
-from opconform.specs.resize import Resize
+from opconform.results.model import Symptom
 from opconform.tensors.raw import Extent, overlap, same_bits
 
 #: The exceptions that tests expect of torch. Any other arrives as a RuntimeError.
 _KINDS = (ValueError, TypeError, IndexError, AssertionError)
 #: How many of the latest results stay alive.
 HELD = 4
-
-
-class _Malformed(Exception):
-    pass
 
 
 def serve(backend: Backend, settings: CheckSettings, request: RoutedCall) -> RoutedReply:
@@ -45,7 +43,7 @@ def serve(backend: Backend, settings: CheckSettings, request: RoutedCall) -> Rou
             results = _run(backend, settings, call, request, buffers)
     except (NotImplementedError, Fallback) as error:
         return RoutedReply("unsupported", str(error)[:300] or f"its {request.call.op} raised NotImplementedError")
-    except _Malformed as error:
+    except Stop as error:
         return RoutedReply("wrong", str(error))
     except Exception as error:
         kind = next((kind for kind in _KINDS if isinstance(error, kind)), RuntimeError)
@@ -61,27 +59,13 @@ def _supported(backend: Backend, call: Call) -> Call:
     try:
         backend.require(call)
     except NotImplementedError:
-        if twin := _twin(call):
+        if equivalent := get_operator(call.op).equivalent(call.args):
+            twin = make_call(*equivalent, grad=call.grad)
             with suppress(NotImplementedError):
                 backend.require(twin)
                 return twin
         raise
     return call
-
-
-def _twin(call: Call) -> Call | None:
-    spec, args = get_spec(call.op), dict(call.args)
-    if call.op == "npu_convolution":
-        op = "conv3d" if len(args["weight"].shape) == 5 else "conv2d"
-    elif call.op == "constant_pad_nd":
-        op = "pad"
-    elif call.op == "pad" and args.pop("mode") == "constant":
-        op, args["value"] = "constant_pad_nd", 0 if args["value"] is None else args["value"]
-    elif isinstance(spec, Resize) and call.op != "interpolate":
-        op, args = "interpolate", spec.as_interpolate(args)
-    else:
-        return None
-    return make_call(op, args, grad=call.grad)
 
 
 @cache
@@ -98,34 +82,28 @@ def _run(
     for name, spec in call.tensors.items():
         if spec.layout in NPU_FORMATS:
             tensors[name], _ = backend.cast(tensors[name], spec.layout)
-    gradient = tensors.pop(GRADIENT, None)
-    leaves = [tensors[name].requires_grad_() for name in request.wrt]
-    returned = backend.run(call, {**call.args, **tensors})
-    with_indices = bool(call.args.get("return_indices"))
-    results = list(returned) if with_indices and isinstance(returned, (tuple, list)) else [returned]
-    if len(results) != 1 + with_indices or not all(isinstance(result, Tensor) for result in results):
-        wanted = "a tensor and its indices" if with_indices else "a tensor"
-        raise _Malformed(f"the kernel returned {type(returned).__name__}, not {wanted}")
-    inputs = {name: Extent.of(each) for name, each in placed.items()}
-    if any(overlap(Extent.of(results[0]), each) for each in inputs.values()):
+    leaves = kernel_run.tracked(call, tensors)
+    results = kernel_run.named_results(call, kernel_run.forward(backend, call, tensors), tensors)
+    inputs = [Extent.of(each) for each in placed.values()]
+    if any(overlap(Extent.of(result), each) for result in results.values() for each in inputs):
         referee = referee_for(call.op)
         referee.prepare(call, 0, settings, large=False)
         if not referee.returns_a_view():
-            raise _Malformed("the output shares memory with an input, where torch returns a copy")
+            raise Stop(wrong(Symptom.ALIASED, "the output shares memory with an input, where torch returns a copy"))
     if leaves:
-        if not results[0].requires_grad:
+        results, missing, _ = kernel_run.backward(call, results, tensors, leaves)
+        if missing:
             raise Unsupported(f"its {call.op} has no backward pass")
-        results = list(torch.autograd.grad(results[0], leaves, gradient, materialize_grads=True))
     backend.synchronize()
     for name, buffer in buffers.items():
         if not same_bits(backend.fetch(placed[name]), buffer):
-            raise _Malformed(f"the kernel changed its {name}")
+            raise Stop(wrong(Symptom.MUTATION, f"the kernel changed its {name}"))
     kept = _kept_results(backend)
-    if damage := kept.damage(results):
+    if damage := kept.damage(results.values()):
         _kept_results.cache_clear()
-        raise _Malformed(damage.reason)
-    copies = [fetch_plain(backend, result).clone(memory_format=torch.contiguous_format) for result in results]
-    for name, result, values in zip(request.wrt or (OUTPUT, INDICES), results, copies):
+        raise Stop(damage)
+    copies = [fetch_plain(backend, each).clone(memory_format=torch.contiguous_format) for each in results.values()]
+    for (name, result), values in zip(results.items(), copies):
         if not call_cost(call).large:
-            kept.keep("an earlier call", name, result, values, inputs.values())
+            kept.keep("an earlier call", name, result, values, inputs)
     return copies

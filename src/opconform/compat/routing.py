@@ -13,12 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opconform.cases.model import GRADIENT, Arguments, Call
+from opconform.cases.model import Arguments, Call
+from opconform.cases.names import GRADIENT
 from opconform.cases.vocabulary import NPU_FORMATS
 from opconform.compat.model import RoutedCall, RoutedReply
-from opconform.compat.values import in_families, tensors_in
+from opconform.compat.values import tensors_in
 from opconform.errors import CaseError
 from opconform.intercept import describe_call
+from opconform.intercept.spellings import in_families
 from opconform.simulator.internals import unobserved
 
 _SPECIAL_FORMATS = {code: name for name, code in NPU_FORMATS.items() if name not in ("nchw", "nd", "ncdhw")}

@@ -2,20 +2,10 @@
 
 from __future__ import annotations
 
-import re
 from typing import Any
 
 import torch
 from torch import Tensor
-
-_FAMILIES = re.compile(
-    r"conv(?!ert)|pool|pad\dd|constant_pad|^pad$|group_norm|upsample|interpolate|grid_sampl|affine_grid|pixel_.*shuffle"
-)
-
-
-def in_families(name: str) -> bool:
-    """Whether a torch function belongs to the five families, by its name alone."""
-    return bool(_FAMILIES.search(name))
 
 
 def in_backward() -> bool:

@@ -7,9 +7,10 @@ from pathlib import Path
 
 from opconform.backends.names import kernels_path
 from opconform.backends.sources import registers_operators
+from opconform.declaration.registry import OPERATORS
 
 #: For each operator of a user's: the file that a worker must import to know it too, if that is known.
-HOMES: dict[str, Path | None] = {}
+REGISTERED_IN: dict[str, Path | None] = {}
 
 
 def import_operators(files: Iterable[Path], backend: str) -> None:
@@ -17,8 +18,7 @@ def import_operators(files: Iterable[Path], backend: str) -> None:
     from_backend = [path for path in filter(None, [kernels_path(backend)]) if registers_operators(path)]
     for path in (*files, *from_backend):
         from opconform.backends.functions import import_file
-        from opconform.ops.registry import OPS
 
-        before = dict(OPS)
+        before = dict(OPERATORS)
         import_file(path)
-        HOMES.update({name: path.resolve() for name, op in OPS.items() if before.get(name) is not op})
+        REGISTERED_IN.update({name: path.resolve() for name, op in OPERATORS.items() if before.get(name) is not op})

@@ -9,6 +9,7 @@ from contextlib import closing
 from dataclasses import replace
 
 from opconform.cases.model import Case
+from opconform.declaration.features import plain_call
 from opconform.engine.device import Device
 from opconform.engine.messages import Answer, Batch, CaseReply, Task, WorkerRequest
 from opconform.engine.process import ProcessLost
@@ -17,7 +18,6 @@ from opconform.engine.supervision import SupervisedWorker
 from opconform.engine.worker_process import TICK, WorkerProcess
 from opconform.errors import BackendUnavailable
 from opconform.results.model import LEAK, STRAY_CRASH, Result, Status, too_large_for_the_device
-from opconform.specs.features import plain_call
 
 #: The timeout is for this much work. It stretches for a case with more.
 TIMEOUT_WORK = 2**29

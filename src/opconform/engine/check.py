@@ -8,24 +8,27 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from opconform.backends import clock
 from opconform.backends.base import Backend, Fallback
-from opconform.cases.model import GRADIENT, Call, Case, TensorSpec
-from opconform.engine import dirt
-from opconform.engine.judge import Forms, Results, check_form, forms_of
+from opconform.cases.model import Call, Case, TensorSpec
+from opconform.cases.names import INDICES, result_label
+from opconform.declaration.cost import call_cost, case_cost
+from opconform.declaration.registry import get_operator
+from opconform.engine import dirt, kernel_run
+from opconform.engine.forms import Forms, check_form, forms_of
 from opconform.engine.kept import KeptResults, fetch_plain
+from opconform.engine.kernel_run import NO_SECOND_DERIVATIVE, Derivatives
+from opconform.engine.memory_format import Formats, in_doubt, judged_formats, odd_format
 from opconform.engine.placed import Placed
 from opconform.engine.referee import Referee, Referees, Rejection, host_tensors
 from opconform.engine.referee_process import RefereeLost
-from opconform.engine.refusals import is_out_of_memory, judge_refusal
+from opconform.engine.refusals import is_out_of_memory, judge_refusal, refuses_dtypes
 from opconform.engine.settings import CheckSettings
 from opconform.engine.verdict import Stop, raised, wrong
 from opconform.errors import CaseError, describe_error
-from opconform.ops.base import INDICES, OUTPUT
+from opconform.numerics.evaluation import Tensors
 from opconform.results.model import Result, Status, Symptom
-from opconform.specs.cost import call_cost, case_cost
 from opconform.tensors.buffers import HostTensor
 from opconform.tensors.raw import Extent, overlap, same_bits
 
@@ -33,9 +36,10 @@ __all__ = ["CaseCheck", "check_case", "host_tensors"]
 
 #: A call that is more work than this runs once, unless its line says repeat(...).
 REPEATED_WORK = 400_000
+#: Without --check-strides, an odd memory format is noted only for a call that is at most this much work.
+NOTED_WORK = 120_000
 #: With this many times a case's tensors free on the device, running out of memory is the kernel's fault.
 AMPLE = 1000
-NO_BACKWARD = "no backward pass: the output is right, but autograd does not track it"
 
 
 def check_case(case: Case, backend: Backend, settings: CheckSettings, referees: Referees | None = None) -> Result:
@@ -47,11 +51,15 @@ class _Run(NamedTuple):
     """What one run of the kernel gave."""
 
     #: On the CPU.
-    results: Results
-    #: Why its backward pass is missing.
-    no_backward: Result | None
-    #: The input that its output is a view of.
-    viewed: str | None
+    results: Tensors
+    #: Why some derivatives are missing.
+    missing: Result | None
+    #: The second derivatives that the kernel may not have been meant to give.
+    unsure: tuple[str, ...]
+    #: A result that is a view of an input, and that input.
+    viewed: tuple[str, str] | None
+    #: The memory formats that may differ from torch's.
+    formats: Formats
 
 
 class CaseCheck:
@@ -72,6 +80,7 @@ class CaseCheck:
         self._inputs: dict[str, Placed] = {}
         self._earlier_inputs: dict[tuple[str, TensorSpec], Placed] = {}
         self._kept = KeptResults(backend)
+        self._odd_format: str | None = None
 
     def run(self) -> Result:
         closeness, outcome, at = 0.0, Result(Status.PASS), 0
@@ -103,7 +112,7 @@ class CaseCheck:
         if self._seconds:
             details["device_seconds"] = round(sum(self._seconds.values()), 6)
         if verdict.status is Status.PASS:
-            return verdict.about(self.case, closeness=round(closeness, 3), **details)
+            return verdict.about(self.case, closeness=round(closeness, 3), odd_format=self._odd_format, **details)
         reason = verdict.reason
         if verdict.status.fails and self._attempt and not self.out_of_memory:
             cause = "" if verdict.symptom is Symptom.OVERWRITTEN else ": it depends on luck or on earlier runs"
@@ -116,27 +125,28 @@ class CaseCheck:
 
     def _check_call(self, call: Call, referee: Referee) -> Result:
         try:
-            self.backend.require(call)
+            kernel_run.require(self.backend, call)
         except Exception as error:
             if call.output_shape is not None or call.rejects:  # otherwise the case itself is probably at fault
                 return self._verdict_on(error)
         cost = call_cost(call)
-        buffers, output_shape, rejection = referee.prepare(call, self._position, self.settings, cost.large)
+        buffers, shapes, rejection = referee.prepare(call, self._position, self.settings, cost.large)
         hosts = {name: HostTensor.over(spec, buffers[name]) for name, spec in call.all_tensors.items()}
         if rejection is not None:
             return self._check_rejection(call, hosts, rejection)
-        forms = forms_of({name: hosts[name].values for name in call.tensors}, output_shape)
+        forms = forms_of(call, shapes)
         runs = max(call.repeat, self.settings.repeat if cost.work <= REPEATED_WORK else 1)
-        verdict, judged, no_backward, odd_indices = Result(Status.PASS), None, None, None
+        verdict, judged, odd_indices = Result(Status.PASS), None, None
         for attempt in range(runs):
             self._attempt = attempt
             more = attempt + 1 < runs or self._position + 1 < len(self.case.calls)
             try:
-                results, no_backward, viewed = self._run(call, hosts, forms, large=cost.large, keep=more)
+                run = self._run(call, hosts, forms, large=cost.large, keep=more)
             except Stop as stop:
                 if cost.large and stop.verdict.status is Status.ERROR:
                     referee.check_cpu_accepts()
                 raise
+            results = run.results
             if INDICES in results and (odd_indices := check_form(forms, INDICES, results[INDICES])):
                 results = _with_usable_indices(results, forms)
             if judged is None or not all(
@@ -144,22 +154,34 @@ class CaseCheck:
             ):
                 latest, judged = referee.verdict(results), results
                 if latest.status.fails:
-                    return latest
+                    is_unmeant = {latest.tensor, *(latest.also or ())} <= set(run.unsure)
+                    return Result(Status.UNSUPPORTED, NO_SECOND_DERIVATIVE) if is_unmeant else latest
                 verdict = verdict if verdict.status is Status.UNDECIDED else latest
-            if viewed and not referee.returns_a_view():
-                reason = f"the output shares memory with the {viewed}, where torch returns a copy"
-                return wrong(Symptom.ALIASED, reason, viewed)
-        if odd_indices:
-            self._attempt = 0
-        return odd_indices or no_backward or verdict
+            if run.viewed and not referee.returns_a_view():
+                result, argument = run.viewed
+                reason = f"the {result_label(result)} shares memory with the {argument}, where torch returns a copy"
+                return wrong(Symptom.ALIASED, reason, argument)
+        self._attempt = 0
+        is_worth_asking = self.settings.check_strides or cost.work <= NOTED_WORK
+        if run.formats and is_worth_asking and verdict.status is Status.PASS:
+            odd = odd_format(run.formats, referee.memory_formats())
+            if odd and self.settings.check_strides:
+                return odd
+            self._odd_format = odd.reason if odd else self._odd_format
+        return odd_indices or run.missing or verdict
 
-    def _place(self, hosts: dict[str, HostTensor], large: bool) -> None:
+    def _place(self, call: Call, hosts: dict[str, HostTensor], large: bool) -> None:
+        """Before a call's first run, every tensor. Before a later one, those that the kernel has written."""
+        written = call.written
         for name, host in hosts.items():
-            earlier = self._earlier_inputs.get((name, host.spec)) if self._earlier_inputs else None
-            self._inputs[name] = each = Placed(self.backend, host, large=large, reuse=earlier)
+            if name in self._inputs and name not in written:
+                continue
+            is_shared = name not in written and len(self.case.calls) > 1
+            earlier = self._earlier_inputs.get((name, host.spec)) if is_shared else None
+            self._inputs[name] = each = Placed(self.backend, host, large=large, written=name in written, reuse=earlier)
             if each.format is not None:
                 self._formats[name] = each.format
-            if self._position + 1 < len(self.case.calls):
+            if is_shared and self._position + 1 < len(self.case.calls):
                 self._earlier_inputs[name, host.spec] = each
 
     def _run(self, call: Call, hosts: dict[str, HostTensor], forms: Forms, *, large: bool, keep: bool) -> _Run:
@@ -168,9 +190,10 @@ class CaseCheck:
         clock.start(0 if self._attempt else backend.compile_seconds(call))
         try:
             with backend.running(call):
-                if not self._inputs:
-                    self._place(hosts, large)
-                live, no_backward = self._forward_and_backward(call, forms, large)
+                self._place(call, hosts, large)
+                live, derivatives = self._forward_and_backward(call, forms, large)
+                viewed = self._viewed(call, live)
+                live |= derivatives.found
                 for name, each in self._inputs.items():
                     if damage := each.damage(name):
                         raise Stop(damage)
@@ -180,17 +203,30 @@ class CaseCheck:
                 if keep:
                     results = {name: values.clone() for name, values in results.items()}
                     self._keep(live, results, large)
-                output = Extent.of(live[OUTPUT])
-                viewed = next((name for name, each in self._inputs.items() if overlap(output, each.extent)), None)
+                formats = in_doubt(call, judged_formats(call, live))
         except Stop:
             raise
         except Exception as error:
-            raise Stop(self._raised(error)) from None
+            raise Stop(self._raised(error, call)) from None
         finally:
             clock.stop()
-        return _Run(results, no_backward, viewed)
+        return _Run(results, self._missing(call, derivatives), derivatives.unsure, viewed, formats)
 
-    def _keep(self, live: Results, values: Results, large: bool) -> None:
+    def _viewed(self, call: Call, results: Tensors) -> tuple[str, str] | None:
+        for result, tensor in results.items():
+            extent = Extent.of(tensor)
+            for name, each in self._inputs.items():
+                if name != call.results[result].written_to and overlap(extent, each.extent):
+                    return result, name
+        return None
+
+    def _missing(self, call: Call, derivatives: Derivatives) -> Result | None:
+        if (error := derivatives.missing) is None:
+            return None
+        verdict = self._verdict_on(error) if error.__traceback__ is None else self._raised(error, call)
+        return replace(verdict, lacks_backward=not derivatives.found)
+
+    def _keep(self, live: Tensors, values: Tensors, large: bool) -> None:
         if large:  # memory allows no more than one run's
             self._kept = KeptResults(self.backend)
         source = f"call {self._position + 1}" if len(self.case.calls) > 1 else f"run {self._attempt + 1}"
@@ -198,43 +234,38 @@ class CaseCheck:
         for name, tensor in live.items():
             self._kept.keep(source, name, tensor, values[name], inputs)
 
-    def _forward_and_backward(self, call: Call, forms: Forms, large: bool) -> tuple[Results, Result | None]:
-        backend, no_backward = self.backend, None
-        arguments = {**call.args, **{name: self._inputs[name].tensor for name in call.tensors}}
-        wrt = call.differentiated if GRADIENT in self._inputs else ()
-        leaves = {name: arguments[name].requires_grad_() for name in wrt}
+    def _forward_and_backward(self, call: Call, forms: Forms, large: bool) -> tuple[Tensors, Derivatives]:
+        backend, tensors = self.backend, {name: each.tensor for name, each in self._inputs.items()}
+        leaves = kernel_run.tracked(call, tensors)
         try:
             if not large:
-                sizes = [forms[name].dtype.itemsize * math.prod(forms[name].shape) for name in (OUTPUT, *wrt)]
+                sizes = [each.dtype.itemsize * math.prod(each.shape) for each in forms.values()]
                 dirt.dirty(backend, sizes, self._attempt)
             began = time.perf_counter() - clock.untimed_seconds
             with torch.set_grad_enabled(bool(leaves)):  # a forward call is inference, which has paths of its own
-                live = _named(backend.run(call, arguments), call, forms)
-            if leaves and not live[OUTPUT].requires_grad:
-                no_backward = Result(Status.UNSUPPORTED, NO_BACKWARD, lacks_backward=True)
-            elif leaves:
-                try:
-                    live.update(_gradients(live[OUTPUT], leaves, self._inputs[GRADIENT].tensor))
-                except NotImplementedError as error:
-                    no_backward = replace(self._raised(error), lacks_backward=True)
+                results = kernel_run.named_results(call, kernel_run.forward(backend, call, tensors), tensors)
+            for name, got in results.items():
+                if name != INDICES and (failure := check_form(forms, name, got)):
+                    raise Stop(failure)
+            derivatives = kernel_run.backward(call, results, tensors, leaves) if leaves else Derivatives({})
             backend.synchronize()
             seconds = time.perf_counter() - clock.untimed_seconds - began
         finally:
             dirt.clean()
         self._seconds[self._position] = min(seconds, self._seconds.get(self._position, seconds))
-        return live, no_backward
+        return results, derivatives
 
     def _check_rejection(self, call: Call, hosts: dict[str, HostTensor], cpu: Rejection) -> Result:
         backend, called = self.backend, False
         clock.start(backend.compile_seconds(call))
         try:
             with backend.running(call):
-                self._place(hosts, large=False)
+                self._place(call, hosts, large=False)
                 called = True
-                backend.run(call, {**call.args, **{name: each.tensor for name, each in self._inputs.items()}})
+                kernel_run.forward(backend, call, {name: each.tensor for name, each in self._inputs.items()})
                 backend.synchronize()
         except Exception as error:
-            verdict = self._raised(error)
+            verdict = self._raised(error, call)
             refused = verdict.status is Status.ERROR or type(error).__name__ == cpu.kind
             self.out_of_memory &= not called  # an absurd size may be refused in this way
             return judge_refusal(error, cpu) if called and refused else verdict
@@ -242,11 +273,15 @@ class CaseCheck:
             clock.stop()
         return wrong(Symptom.ACCEPTED, f"it did not raise, as the CPU does ({cpu.text})")
 
-    def _raised(self, error: Exception) -> Result:
+    def _raised(self, error: Exception, call: Call) -> Result:
         """The backend raised while it was at work."""
         self.troubled = True
         self.out_of_memory = is_out_of_memory(error) and not self._has_ample_room()
-        return self._verdict_on(error)
+        verdict = self._verdict_on(error)
+        is_error = verdict.status is Status.ERROR and not call.rejects
+        if is_error and (dtypes := get_operator(call.op).optional_dtypes(call)) and refuses_dtypes(error):
+            return Result(Status.UNSUPPORTED, f"it does not take {dtypes} ({verdict.synopsis[:200]})")
+        return verdict
 
     def _has_ample_room(self) -> bool:
         """Then it is the kernel that asks for an absurd amount, and not the case."""
@@ -265,30 +300,9 @@ class CaseCheck:
         return raised(error)
 
 
-def _named(returned: Any, call: Call, forms: Forms) -> Results:
-    names = (OUTPUT, INDICES) if call.args.get("return_indices") else (OUTPUT,)
-    values = returned if len(names) > 1 and isinstance(returned, (tuple, list)) else (returned,)
-    if len(values) != len(names) or not all(isinstance(value, Tensor) for value in values):
-        wanted = "a tensor" if len(names) == 1 else "a tensor and its indices"
-        raise Stop(wrong(Symptom.TYPE, f"the kernel returned {type(returned).__name__}, not {wanted}", OUTPUT))
-    for name, value in zip(names, values):
-        if value.is_meta or value.is_nested or value.layout != torch.strided:
-            raise Stop(wrong(Symptom.TYPE, f"the {name} is not a dense tensor with values", name))
-    if failure := check_form(forms, OUTPUT, values[0]):
-        raise Stop(failure)
-    return dict(zip(names, values))
-
-
-def _with_usable_indices(results: Results, forms: Forms) -> Results:
+def _with_usable_indices(results: Tensors, forms: Forms) -> Tensors:
     """Indices of another dtype or shape are a failure, but must not keep the other results from being judged."""
     others, indices = {name: each for name, each in results.items() if name != INDICES}, results[INDICES]
     if indices.shape != forms[INDICES].shape or indices.dtype != torch.int32:
         return others
     return {**results, INDICES: indices.long()}
-
-
-def _gradients(output: Tensor, leaves: dict[str, Tensor], incoming: Tensor) -> Results:
-    gradients = torch.autograd.grad(output, list(leaves.values()), incoming, allow_unused=True)
-    return {
-        name: torch.zeros_like(leaf) if got is None else got for (name, leaf), got in zip(leaves.items(), gradients)
-    }

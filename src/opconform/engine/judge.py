@@ -2,174 +2,141 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from opconform.cases.model import Call, Shape
+from opconform.cases.names import OUTPUT, is_result, result_label
+from opconform.engine.forms import check_form, forms_of
+from opconform.engine.pieces import Part, Piece, Term, Totals, worst_element
 from opconform.engine.settings import CheckSettings
 from opconform.engine.verdict import Stop, wrong
-from opconform.errors import describe_error
-from opconform.numerics.allowances import HALF_ACCUMULATE, HALF_COMPUTE, MEANINGS, TF32
-from opconform.numerics.compare import Comparison, Mismatch, compare, largest
+from opconform.numerics.allowances import MEANINGS, TF32
+from opconform.numerics.compare import Mismatch
+from opconform.numerics.evaluation import Operands, Tensors
 from opconform.numerics.lazy import lazy
-from opconform.numerics.precision import HALVES, precision_for
+from opconform.numerics.precision import FP8, HALVES, Precision
 from opconform.numerics.rtol import RtolTally
-from opconform.ops.base import INDICES, OUTPUT, Expectations, Op, Operands
-from opconform.ops.blocks import Block, Index
-from opconform.results.model import Result, Status, Symptom, Worst, result_label
+from opconform.operators.blocks import Block, Region, block_operands
+from opconform.operators.registry import get_reference
+from opconform.results.model import Result, Status, Symptom, Worst
 from opconform.tensors.threads import map_blocks
+from opconform.tensors.values import TORCH_DTYPES
 
-Results = dict[str, Tensor]
-
-
-class Form(NamedTuple):
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-
-
-#: What each result of a call must look like, by name.
-Forms = dict[str, Form]
-
-#: Beside its operands, a result this small is zero but for the reference's own rounding.
-NOISE = 2.0**-30
-#: Any bound admits zero where zero is right. A result then passes if it is this small beside the operands.
-NEAR_ZERO = 2.0**-4
-#: TF32 disturbs most elements. An error in fewer than this share of them is something else.
-WIDESPREAD = 0.2
-
-
-def expect(op: Op, operands: Operands) -> Expectations:
-    """Raises `Stop` if the CPU rejects the call."""
-    try:
-        return op.expect(operands)
-    except Exception as error:
-        raise Stop(refusal(error)) from None
-
-
-def refusal(error: Exception) -> Result:
-    text = describe_error(error, 500)
-    if isinstance(error, MemoryError) or "allocate memory" in text:
-        return Result(Status.SKIPPED, f"the reference ran out of memory: {text}")
-    advice = "correct the case, or wrap it in rejects(...) if the backend must raise too"
-    return Result(Status.INVALID, f"the CPU rejects this call ({text}); {advice}")
-
-
-def forms_of(tensors: dict[str, Tensor], output_shape: tuple[int, ...]) -> Forms:
-    """A gradient is like its tensor, and the output has the first tensor's dtype."""
-    forms = {name: Form(each.dtype, each.shape) for name, each in tensors.items()}
-    output = Form(next(iter(forms.values())).dtype, output_shape)
-    return {INDICES: Form(torch.int64, output_shape), **forms, OUTPUT: output}
-
-
-def check_form(forms: Forms, name: str, got: Tensor) -> Result | None:
-    dtype, shape = forms[name]
-    if got.dtype != dtype:
-        return wrong(Symptom.DTYPE, f"{result_label(name)}: dtype {got.dtype}, expected {dtype}", name)
-    if got.shape != shape:
-        return wrong(Symptom.SHAPE, f"{result_label(name)}: shape {list(got.shape)}, expected {list(shape)}", name)
-    return None
-
-
-@dataclass
-class _Part:
-    """The outcome for one result in one block."""
-
-    name: str
-    closeness: float = 0.0
-    undecided: str | None = None
-    wrong: int = 0
-    excess: float = 0.0
-    worst: Worst | None = None
-    mismatch: Mismatch | None = None
-    explained_by: str | None = None
-    error: float = 0.0
-    possible_cause: str | None = None
+Found = TypeVar("Found")
 
 
 class Judge:
-    """`output_shape` shows whether the CPU accepts the call, so ask for it before the kernel runs."""
+    """`shapes` shows whether the CPU accepts the call, so ask for it before the kernel runs."""
 
-    def __init__(self, op: Op, operands: Operands, settings: CheckSettings, *, in_blocks: bool = False) -> None:
-        self.op, self.operands, self.settings, self.in_blocks = op, operands, settings, in_blocks
-        self.allowed = settings.allow.for_operator(op.spec.name)
-        if not op.uses_matmul:
-            self.allowed -= {TF32}
-        self._whole = _Piece(self, operands)
+    def __init__(self, call: Call, operands: Operands, settings: CheckSettings, *, large: bool = False) -> None:
+        self.call, self.operands, self.settings = call, operands, settings
+        self.reference = get_reference(call.op)
+        self._in_blocks = large and call.output_shape is not None and not call.is_second_order
+        allowed = settings.allow.for_operator(call.op)
+        allowed = allowed if self.reference.uses_matmul else allowed - {TF32}
+        self._whole = Piece(self.reference, operands, TORCH_DTYPES[call.dtype], allowed)
         #: The tensors behind the last verdict's worst element. A call that is judged in blocks keeps none.
         self.mismatch: Mismatch | None = None
 
     @lazy
-    def output_shape(self) -> tuple[int, ...]:
-        shape = self.op.spec.output_shape(self.operands.args) if self.in_blocks else None
-        return tuple(self._whole.expectations[OUTPUT].exact.shape) if shape is None else shape
+    def shapes(self) -> dict[str, Shape]:
+        """Of the results."""
+        if self._in_blocks:
+            return {name: each.shape or () for name, each in self.call.results.items()}
+        expectations = self._whole.expectations
+        shapes = {name: tuple(each.exact.shape) for name, each in expectations.items() if is_result(name)}
+        if shapes.keys() != self.call.results.keys():
+            reason = f"the reference gives {len(shapes)} results, but {len(self.call.results)} on blank tensors"
+            raise Stop(Result(Status.INVALID, f"{reason}; declare the operator's results"))
+        return shapes
 
-    def verdict(self, results: Results) -> Result:
-        """`results` holds the output, any indices, and any gradients by their tensors' names, all on the CPU."""
+    def verdict(self, results: Tensors) -> Result:
+        """`results` holds results and derivatives by name, all on the CPU."""
         self.mismatch = None
-        forms = forms_of(self.operands.tensors, self.output_shape)
+        forms = forms_of(self.call, self.shapes)
         for name, got in results.items():
             if failure := check_form(forms, name, got):
                 return failure
         if self.settings.check == "rtol":
             return self._by_rtol(results)
-        if not self.in_blocks:
-            parts = [self._whole.judge(name, got, ()) for name, got in results.items()]
+        if self._in_blocks:
+            parts = self._in_each_block(results, _judge_and_forget, map_blocks)
         else:
-            judged = map_blocks(lambda block: self._judge_block(block, results), self._blocks())
-            parts = [part for some in judged for part in some]
+            parts = [self._whole.judge(name, got, ()) for name, got in results.items()]
         verdict, self.mismatch = _summary(parts, results)
         return verdict
 
-    def _blocks(self) -> Iterable[Block]:
-        if not self.in_blocks or 0 in self.output_shape or self.op.spec.output_shape(self.operands.args) is None:
-            return [Block()]
-        return self.op.blocks(self.operands, self.output_shape)
+    @lazy
+    def _blocks(self) -> list[Block]:
+        shape = self.shapes[OUTPUT]
+        return [Block()] if 0 in shape else list(self.reference.blocks(self.operands, shape))
 
-    def _piece(self, block: Block, results: Results) -> tuple[_Piece, dict[str, Index]]:
-        """The block as a call, and where each result that it decides lies."""
-        whole = self.operands
-        places = {
-            name: block.output if name in (OUTPUT, INDICES) else block.inputs.get(name, ())
-            for name in results
-            if block.judged is None or name in block.judged
-        }
-        if not self.in_blocks:
-            return self._whole, places
-        args = {**whole.args, **{name: each[block.inputs.get(name, ())] for name, each in whole.tensors.items()}}
-        wrt = tuple(name for name in whole.wrt if name in places)
-        gradient = whole.gradient[block.output] if wrt and whole.gradient is not None else None
-        piece = replace(whole, args=block.adjust(args) if block.adjust else args, gradient=gradient, wrt=wrt)
-        return _Piece(self, piece), places
+    def _piece(self, block: Block) -> Piece:
+        return Piece(self.reference, block_operands(self.operands, block), self._whole.dtype, self._whole.allowed)
 
-    def _judge_block(self, block: Block, results: Results) -> list[_Part]:
-        piece, places = self._piece(block, results)
-        parts = [piece.judge(name, results[name][index], index) for name, index in places.items()]
-        return [replace(part, mismatch=None) for part in parts]  # its tensors would add up to the whole
+    def _term(self, block: Block, piece: Piece, name: str, precision: Precision) -> Term:
+        return piece.term(name, block.inputs[name], replace(precision, blocks=len(self._blocks)))
 
-    def _by_rtol(self, results: Results) -> Result:
+    def _terms(self, name: str, precision: Precision) -> Iterator[Term]:
+        return (self._term(block, self._piece(block), name, precision) for block in self._blocks)
+
+    def _in_each_block(
+        self,
+        results: Tensors,
+        judge: Callable[[Piece, str, Tensor, Region], Found],
+        mapper: Callable[..., Iterable[Any]],
+    ) -> list[Found]:
+        """What `judge` says of each result's part in each block, and then of the gradients that blocks add up to."""
+        precisions = {name: self._whole.precision(got.dtype, self._whole.allowed) for name, got in results.items()}
+
+        def in_block(block: Block) -> tuple[list[Found], dict[str, Term]]:
+            piece, found, terms = self._piece(block), [], {}
+            for name in results:
+                if name in block.summed:
+                    terms[name] = self._term(block, piece, name, precisions[name])
+                elif block.judged is None or name in block.judged:
+                    region = (block.results if is_result(name) else block.inputs).get(name, ())
+                    found.append(judge(piece, name, results[name][region], region))
+            return found, terms
+
+        everything, totals = [], Totals(self._whole, self._terms)
+        for found, terms in mapper(in_block, self._blocks):
+            everything += found
+            for name, term in terms.items():
+                totals.add(name, precisions[name], term)
+        return everything + [judge(totals, name, results[name][()], ()) for name in totals.expectations]
+
+    def _by_rtol(self, results: Tensors) -> Result:
         tallies = {name: RtolTally(self.settings.prec, self.settings.prec16) for name in results}
         worst: dict[str, tuple[float, Worst]] = {}
-        outliers, errors, undecided = dict.fromkeys(results, 0), dict.fromkeys(results, 0.0), None
-        for block in self._blocks():
-            piece, places = self._piece(block, results)
-            for name, index in places.items():
-                got, expected = results[name][index], piece.expectations[name]
-                target = expected.exact if got.is_floating_point() or got.dtype == expected.exact.dtype else None
-                target = (expected.exact.round().clamp(0, 255) if target is None else target).to(got.dtype)
-                tallies[name].add(target, got)
-                undecided = undecided or expected.undecided
-                prec = self.settings.prec16 if got.dtype in HALVES else self.settings.prec
-                off = ~torch.isclose(got, target, rtol=prec, atol=prec, equal_nan=True)
-                if off.any():
-                    bound = prec * target.double().abs().clamp(min=1)
-                    outliers[name] += int(off.sum())
-                    mismatch = Mismatch(got, target, bound, off)
-                    found, errors[name] = _worst(mismatch, index), max(errors[name], mismatch.relative_error())
-                    worst[name] = max(worst.get(name, found), found, key=lambda each: each[0])
+        outliers, errors = dict.fromkeys(results, 0), dict.fromkeys(results, 0.0)
+
+        def count(piece: Piece, name: str, got: Tensor, region: Region) -> str | None:
+            expected = piece.expectations[name]
+            is_rounded = expected.exact.is_floating_point() and not got.is_floating_point()
+            target = (expected.exact.round().clamp(0, 255) if is_rounded else expected.exact).to(got.dtype)
+            if got.dtype in FP8:
+                target, got = target.float(), got.float()
+            tallies[name].add(target, got)
+            prec = self.settings.prec16 if got.dtype in HALVES else self.settings.prec
+            off = ~torch.isclose(got, target, rtol=prec, atol=prec, equal_nan=True)
+            if off.any():
+                outliers[name] += int(off.sum())
+                mismatch = Mismatch(got, target, prec * target.double().abs().clamp(min=1), off)
+                found, errors[name] = worst_element(mismatch, region), max(errors[name], mismatch.relative_error())
+                worst[name] = max(worst.get(name, found), found, key=lambda each: each[0])
+            return expected.undecided
+
+        if self._in_blocks:
+            doubts = self._in_each_block(results, count, map)
+        else:
+            doubts = [count(self._whole, name, got, ()) for name, got in results.items()]
+        undecided = next(filter(None, doubts), None)
         for name, tally in tallies.items():
             if failure := tally.failure():
                 if undecided:
@@ -183,105 +150,12 @@ class Judge:
         return Result(Status.PASS)
 
 
-class _Piece:
-    """A call, or a block of one, with its expectations."""
-
-    def __init__(self, judge: Judge, operands: Operands) -> None:
-        self.op, self.allowed, self.operands = judge.op, judge.allowed, operands
-        self.dtype = operands.input.dtype
-
-    @lazy
-    def expectations(self) -> Expectations:
-        return expect(self.op, self.operands)
-
-    @lazy
-    def _half_expectations(self) -> Expectations | None:
-        """As if the call were made in float16. None if its values do not fit."""
-        whole = self.operands
-        args = {name: each.half() if each.is_floating_point() else each for name, each in whole.tensors.items()}
-        gradient = None if whole.gradient is None else whole.gradient.half()
-        try:
-            return self.op.expect(Operands({**whole.args, **args}, gradient, whole.wrt))
-        except RuntimeError:
-            return None
-
-    def judge(self, name: str, got: Tensor, index: Index) -> _Part:
-        comparison = self._compare(name, got, self.allowed)
-        if comparison.vacuous and self.allowed:  # the result may not need the allowance
-            strict = self._compare(name, got, frozenset())
-            comparison = comparison if strict.mismatch else strict
-        if comparison.vacuous and self._is_rightly_zero(name, got):
-            comparison = Comparison()
-        mismatch = comparison.mismatch
-        if mismatch is None:
-            return _Part(name, comparison.closeness, comparison.undecided)
-        excess, worst = _worst(mismatch, index)
-        count, explanation = int(mismatch.wrong.sum()), self._explain(name, mismatch)
-        cause = explanation or self._possible_cause(name, got)
-        return _Part(name, 0, None, count, excess, worst, mismatch, explanation, mismatch.relative_error(), cause)
-
-    def _possible_cause(self, name: str, got: Tensor) -> str | None:
-        if got.dtype in HALVES:
-            kind = HALF_ACCUMULATE
-        elif got.dtype == torch.float32 and self.op.uses_matmul:
-            kind = TF32
-        else:
-            return None
-        misses = kind in self.allowed or self._compare(name, got, self.allowed | {kind}, for_a_pass=False).mismatch
-        return None if misses else kind
-
-    def _is_rightly_zero(self, name: str, got: Tensor) -> bool:
-        operands = [*self.operands.tensors.values(), *filter(torch.is_tensor, [self.operands.gradient])]
-        scale = min(filter(None, (largest(each) for each in operands if each.is_floating_point())), default=0)
-        return largest(self.expectations[name].exact) <= NOISE * scale and bool((got.abs() <= NEAR_ZERO * scale).all())
-
-    def _compare(self, name: str, got: Tensor, allowed: frozenset[str], *, for_a_pass: bool = True) -> Comparison:
-        precision = precision_for(self.dtype, allowed)
-        if precision.lenient_unit and not got.isfinite().all():
-            precision = replace(precision, half_overflows=True)
-        comparison = compare(
-            got, self.expectations[name], precision, spread=self.operands.spread, for_a_pass=for_a_pass
-        )
-        if comparison.mismatch and HALF_COMPUTE in allowed and self.dtype == torch.float32 and self._half_expectations:
-            precision = precision_for(torch.float16, frozenset({HALF_ACCUMULATE}))
-            rounding = torch.float16 if got.is_floating_point() else None
-            in_half = compare(got, self._half_expectations[name], precision, rounding=rounding)
-            return comparison if in_half.mismatch else in_half
-        return comparison
-
-    def _explain(self, name: str, mismatch: Mismatch) -> str | None:
-        """The undeclared lower precision under which the result would pass, if it bears that precision's marks."""
-        got, kinds = mismatch.got, []
-        if got.dtype in HALVES:
-            kinds.append(HALF_ACCUMULATE)
-        elif self.dtype == got.dtype == torch.float32:
-            if got.any() and torch.equal(got.nan_to_num(0, 0, 0), got.half().float().nan_to_num(0, 0, 0)):
-                kinds.append(HALF_COMPUTE)
-            if self.op.uses_matmul and _is_widespread(mismatch):
-                kinds.append(TF32)
-        if kinds and mismatch.is_gross() and not self._is_rightly_zero(name, got):
-            return None
-        for kind in kinds:
-            comparison = self._compare(name, got, self.allowed | {kind}, for_a_pass=False)
-            if comparison.mismatch is None and (comparison.undecided is None or comparison.vacuous):
-                return kind
-        return None
+def _judge_and_forget(piece: Piece, name: str, got: Tensor, region: Region) -> Part:
+    """The tensors of all blocks' mismatches would add up to the whole."""
+    return replace(piece.judge(name, got, region), mismatch=None)
 
 
-def _is_widespread(mismatch: Mismatch) -> bool:
-    error = (mismatch.got - mismatch.expected).abs()
-    return int((error > error.max() / 64).sum()) >= WIDESPREAD * int(mismatch.expected.count_nonzero())
-
-
-def _worst(mismatch: Mismatch, index: Index) -> tuple[float, Worst]:
-    excess = mismatch.excess()
-    at = tuple(map(int, np.unravel_index(int(excess.argmax()), excess.shape)))
-    corner = [part.start or 0 for part in index] + [0] * len(at)
-    numbers = (each[at].item() for each in (mismatch.got, mismatch.expected, mismatch.bound))
-    return excess[at].item(), Worst(tuple(a + b for a, b in zip(at, corner)), *numbers)
-
-
-def _summary(parts: list[_Part], results: Results) -> tuple[Result, Mismatch | None]:
+def _summary(parts: list[Part], results: Tensors) -> tuple[Result, Mismatch | None]:
     """The verdict, and the tensors behind its worst element."""
     failed = [part for part in parts if part.wrong]
     if not failed:

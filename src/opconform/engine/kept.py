@@ -9,8 +9,9 @@ from typing import NamedTuple
 from torch import Tensor
 
 from opconform.backends.base import Backend
+from opconform.cases.names import result_label
 from opconform.engine.verdict import wrong
-from opconform.results.model import Result, Symptom, result_label
+from opconform.results.model import Result, Symptom
 from opconform.tensors.raw import Extent, overlap, same_bits
 
 #: How many tensors are held at once, which is the longest ring of buffers that shows.

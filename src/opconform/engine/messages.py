@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from opconform.cases.model import Case
+from opconform.declaration.cost import case_cost, largest_tensor
 from opconform.engine.settings import CheckSettings
 from opconform.results.model import Result
-from opconform.specs.cost import case_cost, largest_tensor
 
 if TYPE_CHECKING:
     from opconform.backends.base import Backend

@@ -18,9 +18,12 @@ FETCH = 2**24
 class Placed:
     """The buffer is moved and the view is built on the device, because `.to(device)` would make a view dense."""
 
-    def __init__(self, backend: Backend, host: HostTensor, *, large: bool, reuse: Placed | None = None) -> None:
+    def __init__(
+        self, backend: Backend, host: HostTensor, *, large: bool, written: bool = False, reuse: Placed | None = None
+    ) -> None:
+        """A tensor that is `written` may change, but not the poison between and around its elements."""
         spec = host.spec
-        self.backend, self.host = backend, host
+        self.backend, self.host, self._written = backend, host, written
         self.base: Tensor
         self.tensor: Tensor
         self.format: str | None = None
@@ -32,7 +35,7 @@ class Placed:
             # New values in the same tensor, as an optimiser leaves them, show a cache keyed by address or identity.
             self.base, self.tensor = reuse.base.copy_(self._original), reuse.tensor.requires_grad_(False)
         else:
-            if large and backend.device.type == "cpu" and type(backend).place is Backend.place:
+            if large and not written and backend.device.type == "cpu" and type(backend).place is Backend.place:
                 self.base, self._checksum = self._original, checksum(host.buffer)  # a copy would double the memory
             else:
                 self.base = backend.place(self._original)
@@ -55,13 +58,20 @@ class Placed:
             if checksum(self.host.buffer) == self._checksum:
                 return None
             return wrong(Symptom.MUTATION, f"the kernel changed its {name}, or wrote outside it", name)
-        if self._is_unchanged():
+        if self._has_its_poison() if self._written else self._is_unchanged():
             return None
         now = self.backend.fetch(self.base)
         values = now if self._original is self.host.values else self.host.view_of(now)
-        if same_bits(values, self.host.values):
+        if self._written or same_bits(values, self.host.values):
             return wrong(Symptom.MUTATION, f"the kernel wrote outside its {name}, into the poison around it", name)
         return wrong(Symptom.MUTATION, f"the kernel changed its {name}", name)
+
+    def _has_its_poison(self) -> bool:
+        if self._original is self.host.values:
+            return True
+        restored = self.backend.fetch(self.base).clone()
+        self.host.view_of(restored).copy_(self.host.values)
+        return same_bits(restored, self._original)
 
     def _is_unchanged(self) -> bool:
         if self.base.numel() <= FETCH or self.format is not None:

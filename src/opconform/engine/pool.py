@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from multiprocessing.connection import wait
 from typing import Any
 
+from opconform.declaration.cost import LARGE_BYTES, format_bytes
 from opconform.engine.case_worker import CaseWorker
 from opconform.engine.cutoff import Cutoff
 from opconform.engine.device import Device
@@ -18,7 +19,6 @@ from opconform.engine.messages import Ready, Task
 from opconform.engine.settings import CheckSettings
 from opconform.engine.worker_process import TICK
 from opconform.results.model import Result, Status
-from opconform.specs.cost import LARGE_BYTES, format_bytes
 
 #: A batch is about this much work, some 250 small cases.
 BATCH_WORK = 8_000_000

@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import pkgutil
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from opconform.cases.model import GRADIENT, Call, Shape
-from opconform.engine.judge import Judge, Results, refusal
+from opconform.cases.model import Call, Shape, with_tensors
+from opconform.cases.names import OUT, direction_name
+from opconform.engine.judge import Judge
+from opconform.engine.memory_format import Formats, torchs_formats
+from opconform.engine.pieces import refusal
 from opconform.engine.settings import CheckSettings
 from opconform.engine.verdict import Stop
 from opconform.errors import describe_error
 from opconform.numerics.compare import Mismatch
-from opconform.ops.base import Operands
-from opconform.ops.registry import OPS
+from opconform.numerics.evaluation import Operands, Tensors
+from opconform.operators.invoke import real_arguments
 from opconform.results.model import Result, Status
 from opconform.tensors.buffers import Allocator, HostTensor, make_tensor
 from opconform.tensors.raw import Extent, overlap
@@ -33,7 +37,8 @@ class Rejection(NamedTuple):
 class Prepared(NamedTuple):
     #: Each input's buffer, poison included.
     buffers: dict[str, Tensor]
-    output_shape: Shape
+    #: Those of the results.
+    shapes: dict[str, Shape]
     rejection: Rejection | None = None
 
 
@@ -44,12 +49,20 @@ def host_tensors(call: Call, seed: int, position: int, allocate: Allocator | Non
     }
 
 
+def operands_from(call: Call, tensors: Tensors) -> Operands:
+    """`tensors` holds the call's arguments, incoming gradients and directions."""
+    args = real_arguments(call.args, {name: tensors[name] for name in call.tensors if name != OUT})
+    args.pop(OUT, None)
+    incoming = {result: tensors[name] for result, name in call.incoming.items()}
+    wrt = call.differentiated if incoming else ()
+    directions = {name: tensors[direction_name(name)] for name in wrt} if call.is_second_order else {}
+    return Operands(args, incoming, wrt, directions)
+
+
 def operands_of(call: Call, hosts: dict[str, HostTensor]) -> Operands:
-    args = {**call.args, **{name: hosts[name].values for name in call.tensors}}
-    gradient = hosts[GRADIENT].values if GRADIENT in hosts else None
-    specs = [host.spec for host in hosts.values()]
-    wrt = call.differentiated if gradient is not None else ()
-    return Operands(args, gradient, wrt, all(map(is_finite, specs)), all(map(is_spread, specs)))
+    specs = [host.spec for name, host in hosts.items() if name != OUT]
+    operands = operands_from(call, {name: host.values for name, host in hosts.items()})
+    return replace(operands, finite=all(map(is_finite, specs)), spread=all(map(is_spread, specs)))
 
 
 class Referee:
@@ -64,32 +77,31 @@ class Referee:
     def prepare(self, call: Call, position: int, settings: CheckSettings, large: bool) -> Prepared:
         self.release()
         hosts = host_tensors(call, settings.seed, position, self.allocate_large if large else None)
-        in_blocks = large and call.output_shape is not None
-        self._judge = Judge(OPS[call.op], operands_of(call, hosts), settings, in_blocks=in_blocks)
+        self._judge = Judge(call, operands_of(call, hosts), settings, large=large)
         buffers = {name: host.buffer for name, host in hosts.items()}
         if call.rejects:
-            return Prepared(buffers, (), self._rejection())
-        return Prepared(buffers, self._judge.output_shape)
+            return Prepared(buffers, {}, self._rejection(hosts))
+        return Prepared(buffers, self._judge.shapes)
 
     def release(self) -> None:
         """Frees the call's tensors."""
         vars(self).pop("_judge", None)
         self.mismatch = None
 
-    def verdict(self, results: Results) -> Result:
+    def verdict(self, results: Tensors) -> Result:
         verdict = self._judge.verdict(results)
         self.mismatch = self._judge.mismatch
         return verdict
 
-    def _on_cpu(self) -> tuple[Any, list[Tensor]]:
+    def _on_cpu(self, **more: Tensor) -> tuple[Any, list[Tensor]]:
         """torch's result and inputs. Those are contiguous: its kernels for other layouts refuse some valid calls."""
         operands = self._judge.operands
         dense = {name: each.clone(memory_format=torch.contiguous_format) for name, each in operands.tensors.items()}
-        return self._judge.op.reference({**operands.args, **dense}), list(dense.values())
+        return self._judge.reference.compute(with_tensors(operands.args, dense) | more), list(dense.values())
 
-    def _rejection(self) -> Rejection:
+    def _rejection(self, hosts: dict[str, HostTensor]) -> Rejection:
         try:
-            self._on_cpu()
+            self._on_cpu(**({OUT: hosts[OUT].values.clone()} if OUT in hosts else {}))
         except Exception as error:
             return Rejection(type(error).__name__, describe_error(error, 300))
         raise Stop(Result(Status.INVALID, "the CPU accepts this call; remove the rejects(...) around it"))
@@ -105,15 +117,18 @@ class Referee:
                 raise Stop(verdict) from None
 
     def returns_a_view(self) -> bool:
-        """Whether the reference's own output shares memory with an input."""
+        """Whether one of the reference's own results shares memory with an input."""
         try:
             result, inputs = self._on_cpu()
         except Exception:  # the CPU lacks the dtype
             return False
-        output = result[0] if isinstance(result, tuple) else result
-        return any(overlap(Extent.of(output), Extent.of(each)) for each in inputs)
+        results = result if isinstance(result, (tuple, list)) else (result,)
+        return any(overlap(Extent.of(each), Extent.of(tensor)) for each in results for tensor in inputs)
 
-    def run(self, function: str, *args: Any, tensors: Results | None = None) -> Any:
+    def memory_formats(self) -> Formats:
+        return torchs_formats(self._judge.call, self._judge.reference, self._judge.operands)
+
+    def run(self, function: str, *args: Any, tensors: Tensors | None = None) -> Any:
         """`function(self, *args, **tensors)`, where the referee lives. It goes by name, as "module:function"."""
         return pkgutil.resolve_name(function)(self, *args, **(tensors or {}))
 

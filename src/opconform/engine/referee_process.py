@@ -18,16 +18,17 @@ import torch
 from torch import Tensor
 
 from opconform.cases.model import Call
-from opconform.engine.channel import Channel, Tensors
+from opconform.engine.channel import Channel
 from opconform.engine.dirt import keep_freed_memory
-from opconform.engine.judge import Results
 from opconform.engine.machine import describe_exit
+from opconform.engine.memory_format import Formats
 from opconform.engine.referee import Prepared, Referee
 from opconform.engine.settings import CheckSettings
 from opconform.engine.threads import use_threads
 from opconform.engine.verdict import Stop
 from opconform.errors import UsageError, describe_error
-from opconform.ops.blocks import Index
+from opconform.numerics.evaluation import Tensors
+from opconform.operators.blocks import Region
 from opconform.results.model import Result, Status
 
 _START = (
@@ -44,7 +45,7 @@ class _Fetch(NamedTuple):
     """Asks for one block of a large result."""
 
     name: str
-    block: Index
+    block: Region
 
 
 class RefereeProcess(Referee):
@@ -52,7 +53,7 @@ class RefereeProcess(Referee):
         self._channel, self._wait = Channel(end), wait
         self._settings: CheckSettings | None = None
         self._large = False
-        self._large_results: Results = {}
+        self._large_results: Tensors = {}
         #: Whether an exchange broke off, after which its answers would go to the wrong questions.
         self.broken = False
 
@@ -85,7 +86,7 @@ class RefereeProcess(Referee):
         if not self.broken:
             self._wait()
 
-    def _ask(self, method: str, *args: Any, tensors: Results | None = None) -> tuple[Any, Tensors]:
+    def _ask(self, method: str, *args: Any, tensors: Tensors | None = None) -> tuple[Any, Tensors]:
         self.broken = True
         try:
             self._channel.send((method, args), tensors)
@@ -113,7 +114,7 @@ class RefereeProcess(Referee):
             self._large = False
             self._ask("release")
 
-    def verdict(self, results: Results) -> Result:
+    def verdict(self, results: Tensors) -> Result:
         if self._large:
             self._large_results = results
             answer, _ = self._ask("verdict", {name: (each.dtype, each.shape) for name, each in results.items()})
@@ -127,7 +128,10 @@ class RefereeProcess(Referee):
     def returns_a_view(self) -> bool:
         return self._ask("returns_a_view")[0]
 
-    def run(self, function: str, *args: Any, tensors: Results | None = None) -> Any:
+    def memory_formats(self) -> Formats:
+        return self._ask("memory_formats")[0]
+
+    def run(self, function: str, *args: Any, tensors: Tensors | None = None) -> Any:
         return self._ask("run", function, *args, tensors=tensors)[0]
 
 
@@ -140,7 +144,7 @@ class _LargeResult:
     def numel(self) -> int:
         return self.shape.numel()
 
-    def __getitem__(self, block: Index) -> Tensor:
+    def __getitem__(self, block: Region) -> Tensor:
         return self._fetch(_Fetch(self._name, block))
 
 
@@ -177,11 +181,11 @@ class _Server:
         buffers, *rest = self._referee.prepare(call, position, self._settings, large)
         return rest, buffers
 
-    def _verdict(self, results: Results, large_forms: dict[str, Any] | None = None) -> Result | float | None:
+    def _verdict(self, results: Tensors, large_forms: dict[str, Any] | None = None) -> Result | float | None:
         """A pass goes by its closeness alone."""
         if large_forms:
             results = cast(
-                Results, {name: _LargeResult(self._fetch, name, *form) for name, form in large_forms.items()}
+                Tensors, {name: _LargeResult(self._fetch, name, *form) for name, form in large_forms.items()}
             )
         verdict = self._referee.verdict(results)
         return verdict.closeness if verdict.status is Status.PASS else verdict

@@ -9,14 +9,14 @@ from opconform.backends.functions import import_file
 from opconform.backends.names import kernels_path
 from opconform.backends.sources import registers_operators
 from opconform.cases.model import Call
-from opconform.engine.judge import Results
+from opconform.declaration.registry import is_built_in
 from opconform.engine.referee import Prepared, Referee
 from opconform.engine.referee_process import RefereeProcess
 from opconform.engine.settings import CheckSettings
 from opconform.engine.tampering import Changes, fingerprint
+from opconform.numerics.evaluation import Tensors
 from opconform.numerics.lazy import lazy
 from opconform.results.model import Result, Status
-from opconform.specs.registry import BUILT_IN
 
 #: These load no code but torch's and ours, and so cannot touch a reference in their own process.
 _NOTHING_FOREIGN = ("cpu", "sim")
@@ -35,7 +35,7 @@ def start_referees(settings: CheckSettings, backend: str) -> None:
 
 def referee_for(op: str) -> Referee:
     """Of this worker."""
-    return _started[op in BUILT_IN]
+    return _started[is_built_in(op)]
 
 
 class _ImportingReferee(Referee):
@@ -55,6 +55,6 @@ class _ImportingReferee(Referee):
         self._doubt = self._changes.doubt(call, position, settings)
         return super().prepare(call, position, settings, large)
 
-    def verdict(self, results: Results) -> Result:
+    def verdict(self, results: Tensors) -> Result:
         verdict = super().verdict(results)
         return Result(Status.UNDECIDED, self._doubt) if self._doubt and verdict.status is Status.PASS else verdict

@@ -16,6 +16,7 @@ from opconform.results.model import Result, Status
 _BUGS = (NameError, AttributeError, ImportError, SyntaxError, RecursionError, MemoryError, OSError, SystemError)
 #: A bad argument may cause these, and so may a bug.
 _ACCIDENTS = (KeyError, ArithmeticError, StopIteration)
+_ABOUT_DTYPES = re.compile(r"type|not implemented|not ?support|unsupport|half|float|bool", re.IGNORECASE)
 _NO_MEMORY = re.compile(r"\b(CUDA|HIP|NPU|XPU|MPS)\b[\w :]{0,16} out of memory|_STATUS_ALLOC_FAILED|\bEL0004\b")
 
 
@@ -29,6 +30,13 @@ def judge_refusal(error: Exception, cpu: Rejection) -> Result:
     if isinstance(error, _ACCIDENTS) and not meant:
         return Result(Status.UNDECIDED, f"it met a {type(error).__name__}, which may be a refusal or a bug")
     return Result(Status.PASS)
+
+
+def refuses_dtypes(error: Exception) -> bool:
+    """For a call whose dtypes a kernel may refuse. Devices report their own troubles as a RuntimeError too."""
+    if isinstance(error, RuntimeError):
+        return bool(_ABOUT_DTYPES.search(describe_error(error)))
+    return not isinstance(error, _BUGS)
 
 
 def is_out_of_memory(error: Exception) -> bool:

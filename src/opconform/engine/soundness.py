@@ -14,14 +14,14 @@ from typing import NamedTuple
 from opconform.backends import clock
 from opconform.backends.base import Backend
 from opconform.cases.model import Call, Case
+from opconform.declaration.cost import call_cost
+from opconform.declaration.features import plain_call
 from opconform.engine.check import check_case
 from opconform.engine.referees import referee_for
 from opconform.engine.settings import CheckSettings
 from opconform.engine.threads import use_threads
 from opconform.results.error_text import cause
 from opconform.results.model import OF_VALUES, Result, Status
-from opconform.specs.cost import call_cost
-from opconform.specs.features import plain_call
 
 #: Once the plain calls of so many operators have failed in new workers, the backend is taken to pass nothing.
 HOPELESS = 2

@@ -13,11 +13,10 @@ import torch
 from torch.utils._device import DeviceContext
 
 from opconform.cases.model import Call
+from opconform.engine.forms import forms_of
 from opconform.engine.referee import Referee
 from opconform.engine.settings import CheckSettings
 from opconform.engine.verdict import Stop
-from opconform.results.model import OUTPUT
-from opconform.tensors.values import TORCH_DTYPES
 
 #: For each part of torch that a reference could use, where it came from or what state it is in.
 Fingerprint = dict[str, str]
@@ -104,9 +103,10 @@ class Changes:
         sys.setprofile(profile)
         try:
             with suppress(Stop):
-                shape = referee.prepare(call, position, settings, large=False).output_shape
+                shapes = referee.prepare(call, position, settings, large=False).shapes
                 if not call.rejects:  # a wrong result has the bound built too
-                    referee.verdict({OUTPUT: torch.ones(shape, dtype=TORCH_DTYPES[call.input.dtype])})
+                    forms = forms_of(call, shapes)
+                    referee.verdict({name: torch.ones(each.shape, dtype=each.dtype) for name, each in forms.items()})
         finally:
             sys.setprofile(before)
         return reached

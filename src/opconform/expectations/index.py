@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from opconform.cases.layouts import layout_of
 from opconform.cases.model import Call, Case
 from opconform.expectations.conditions import Condition, spelled
 from opconform.expectations.patterns import Pattern, matched_features
@@ -72,8 +73,9 @@ class Index:
         return union(self._selecting(call, candidates & self._cases.allowing(case.id)) for call in calls)
 
     def _selecting(self, call: Call, candidates: int) -> int:
-        candidates &= self._ops.allowing(call.op) & self._dtypes.allowing(call.input.dtype)
-        candidates &= self._layouts.allowing(*(tensor.layout for tensor in call.all_tensors.values()))
+        candidates &= self._ops.allowing(call.op) & self._dtypes.allowing(call.dtype)
+        layouts = {tensor.layout for tensor in call.all_tensors.values()}
+        candidates &= self._layouts.allowing(*(name for text in layouts for name in (text, *layout_of(text).names)))
         known = matched_features(call) if candidates else {}
         for name, feature in self._features.items():
             if candidates & feature.entries:

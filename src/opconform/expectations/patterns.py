@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
 from opconform.cases.canonical import is_int, is_number
-from opconform.cases.model import GRADIENT, Call
-from opconform.cases.vocabulary import LAYOUTS, NPU_FORMATS
+from opconform.cases.model import Call
+from opconform.declaration.axes import SPATIAL
+from opconform.declaration.features import BACKWARD, features
+from opconform.declaration.registry import OPERATORS, select_operators
 from opconform.errors import UsageError, suggest
 from opconform.expectations.conditions import Condition
+from opconform.expectations.names import LAYOUT_NAMES, feature_names, general_name, is_feature, tensor_names
 from opconform.language import parse_line
 from opconform.results.error_text import is_like
 from opconform.results.model import FAILURES, OF_VALUES, Result, Symptom
-from opconform.specs import SPECS, select_operators
-from opconform.specs.features import BACKWARD, DATA, DTYPE, LAYOUT, RANK, features
 from opconform.suites.targets import select_dtypes
 
 MESSAGE, CASES, WORSE = "message", "cases", "worse"
@@ -22,12 +24,6 @@ MESSAGE, CASES, WORSE = "message", "cases", "worse"
 KEYS = (
     *("case", "op", "dtype", "layout", "backward", "where", "status", "symptom", "tensor", MESSAGE),
     *("max_error", CASES, WORSE, "varies", "reason"),
-)
-_LAYOUTS = (*LAYOUTS, *NPU_FORMATS, "strides")
-_SPATIAL = ("depth", "height", "width")
-_EXTENTS = (
-    *("batch", "channels", "input channels", "output channels", "channels per group", *_SPATIAL),
-    *(f"{kind} {name}" for kind in ("kernel", "output") for name in _SPATIAL),
 )
 
 
@@ -55,7 +51,7 @@ class Pattern:
     def is_blanket(self) -> bool:
         """Whether nothing but the status limits it."""
         parts = (self.cases, self.dtypes, self.layouts, self.tensors, self.symptoms, self.max_error)
-        if any(part is not None for part in parts) or self.counts or (self.ops and self.ops != set(SPECS)):
+        if any(part is not None for part in parts) or self.counts or (self.ops and self.ops != set(OPERATORS)):
             return False
         any_message = self.messages is None or any(not each.strip("* ") for each in self.messages)
         return any_message and all(each == Condition() for each in self.where.values())
@@ -112,8 +108,8 @@ class Pattern:
             frozenset(case.id for line in lines for case in parse_line(line)) if lines else None,
             operators,
             frozenset(select_dtypes(dtypes)) if dtypes else None,
-            _names(entry, "layout", _LAYOUTS),
-            _names(entry, "tensor", ["output", "indices", GRADIENT, *_parameters(operators)]),
+            _names(entry, "layout", LAYOUT_NAMES),
+            _names(entry, "tensor", tensor_names(operators)),
             _names(entry, "symptom", list(map(str, Symptom))),
             where,
             _texts(entry, MESSAGE) or None,
@@ -142,7 +138,7 @@ def matched_features(call: Call) -> dict[str, Any]:
     known, shape = features(call), call.output_shape or ()
     if len(shape) != len(call.input.shape):
         return known
-    outputs = {f"output {name}": size for name, size in zip(_SPATIAL[::-1], shape[::-1]) if name in known}
+    outputs = {f"output {name}": size for name, size in zip(SPATIAL[::-1], shape[::-1]) if name in known}
     return outputs | known
 
 
@@ -155,35 +151,22 @@ def _texts(entry: dict[str, Any], key: str) -> list[str]:
     return items
 
 
-def _names(entry: dict[str, Any], key: str, known: Any) -> frozenset[str] | None:
-    names = [name.strip().lower() for name in _texts(entry, key)]
+def _names(entry: dict[str, Any], key: str, known: Collection[str]) -> frozenset[str] | None:
+    names = [name.strip() for name in _texts(entry, key)]
+    names = [name if name in known else name.lower() for name in names]
     for name in names:
-        if name not in known:
+        if general_name(name) not in known:
             raise UsageError(f"unknown {key} {name!r}; {suggest(name, known)}")
     return frozenset(names) or None
-
-
-def _parameters(operators: frozenset[str] | None) -> list[str]:
-    return sorted({param.name for op in operators or SPECS for param in SPECS[op].params})
-
-
-def _feature_names(operators: frozenset[str] | None) -> list[str]:
-    parameters = _parameters(operators)
-    per_tensor = [name + part for name in (*parameters, GRADIENT) for part in (LAYOUT, DATA)]
-    return [*parameters, *_EXTENTS, DTYPE, BACKWARD, RANK, *per_tensor]
-
-
-def is_feature(name: str) -> bool:
-    return name in _feature_names(None) or "dimension " in name
 
 
 def _conditions(table: Any, operators: frozenset[str] | None) -> dict[str, Condition]:
     if not isinstance(table, dict):
         raise UsageError("`where` is a table, such as where = { ceil_mode = true }")
-    known, conditions = _feature_names(operators), {}
+    known, conditions = feature_names(operators), {}
     for key, value in table.items():
-        name = key if key in known else key.replace("_", " ")
-        if name not in known and "dimension " not in name:
+        name = key if general_name(key) in known else key.replace("_", " ")
+        if not is_feature(name, operators):
             raise UsageError(f"unknown feature {key!r} under `where`; {suggest(key, known)}")
         conditions[name] = Condition.from_toml(value)
     return conditions

@@ -11,18 +11,20 @@ from dataclasses import replace
 from typing import Any
 
 from opconform.cases.model import Call
+from opconform.cases.names import result_label
+from opconform.declaration.features import BACKWARD, DTYPE
+from opconform.declaration.registry import OPERATORS, get_operator
 from opconform.errors import CaseError
 from opconform.expectations import severity
 from opconform.expectations.conditions import Condition, spelled
-from opconform.expectations.patterns import is_feature, matched_features
+from opconform.expectations.names import is_feature
+from opconform.expectations.patterns import matched_features
 from opconform.expectations.regions import Evidence, Finder, Region
 from opconform.expectations.table import Column, rows_of, sets_by_key, union
 from opconform.language import parse_case
 from opconform.results.error_text import gist
 from opconform.results.findings import Finding
-from opconform.results.model import OF_VALUES, Result, Status, result_label
-from opconform.specs import SPECS, get_spec
-from opconform.specs.features import BACKWARD, DTYPE
+from opconform.results.model import OF_VALUES, Result, Status
 
 #: A case with fewer outputs may pass by luck, and so may one that came this near its bound.
 FEW_OUTPUTS, NEAR_MISS = 8, 0.5
@@ -44,8 +46,8 @@ def _how(failures: Sequence[Result]) -> Entry:
 
 def propose(failures: Sequence[Result], passes: Iterable[Result], findings: Sequence[Finding]) -> list[Entry]:
     """Their counts are still to be taken."""
-    kins = {get_spec(each.op).kin for each in failures if each.op in SPECS}
-    related = (each for each in passes if each.op in SPECS and get_spec(each.op).kin in kins)
+    kins = {get_operator(each.op).kin for each in failures if each.op in OPERATORS}
+    related = (each for each in passes if each.op in OPERATORS and get_operator(each.op).kin in kins)
     # Sorted, since the journal's order depends on the workers.
     rows = list(_with_calls(sorted((*failures, *related), key=lambda each: each.case)))
     results, features = [result for result, _ in rows], [matched_features(call) for _, call in rows]
@@ -68,7 +70,7 @@ def propose(failures: Sequence[Result], passes: Iterable[Result], findings: Sequ
         sizes=list(sets_by_key([severity.size_class(each) if each.worst else None for each in results]).values()),
         tensors=list(sets_by_key([each.tensor for each in results]).values()),
     )
-    by_kin = sets_by_key([get_spec(call.op).kin for _, call in rows]).values()
+    by_kin = sets_by_key([get_operator(call.op).kin for _, call in rows]).values()
     entries = []
     for kind, cases in sets_by_key([_kind(each) if each.status.fails else None for each in results]).items():
         finder = Finder(replace(evidence, passed=evidence.passed & ~lucky) if kind == "values" else evidence)
@@ -118,7 +120,7 @@ def _kind(result: Result) -> Hashable:
     if result.status is not Status.ERROR:
         return result.status, result.symptom
     words = [word for word in gist(result.message).split() if re.fullmatch(r"[A-Za-z]+[:,;]?", word)]
-    return tuple(word for word in words if word.rstrip(":,;") not in SPECS)[:4]
+    return tuple(word for word in words if word.rstrip(":,;") not in OPERATORS)[:4]
 
 
 def _selection(region: Region) -> Entry:

@@ -12,9 +12,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from opconform.declaration.features import BACKWARD, DTYPE
 from opconform.expectations.conditions import Condition
 from opconform.expectations.table import Column, union
-from opconform.specs.features import BACKWARD, DTYPE
 
 #: The bits that it costs to state a condition, one on a dtype or a switch, and each further value of a list.
 CONDITION_BITS, SWITCH_BITS, VALUE_BITS = 8, 3, 4

@@ -11,8 +11,8 @@ from opconform.cases.model import Call
 from opconform.cases.vocabulary import NPU_FORMATS
 from opconform.faults.library import correct_kernel, get_variant, tagged
 from opconform.numerics.allowances import Allowances
+from opconform.operators.invoke import Kernel
 from opconform.operators.variants import Variant
-from opconform.ops.invoke import Kernel
 
 
 class VariantBackend(Backend):
@@ -34,6 +34,9 @@ class VariantBackend(Backend):
 
     def cast(self, tensor: Tensor, npu_format: str) -> tuple[Tensor, str]:
         return tensor, npu_format
+
+    def takes_out(self, call: Call) -> bool:
+        return True
 
     def run(self, call: Call, arguments: dict[str, Any]) -> Any:
         for name, tensor in call.tensors.items():

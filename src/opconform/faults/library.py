@@ -5,8 +5,8 @@ from __future__ import annotations
 from opconform.errors import UsageError, suggest
 from opconform.operators.families import import_from_families
 from opconform.operators.invocation import Invocation, as_kernel, tagged
+from opconform.operators.invoke import Kernel
 from opconform.operators.variants import VARIANTS, Variant
-from opconform.ops.invoke import Kernel
 
 # Saved repro scripts import `get_variant` and `tagged` from here.
 __all__ = ["alternatives", "correct_kernel", "faults", "get_variant", "tagged"]

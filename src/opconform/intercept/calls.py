@@ -9,12 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from opconform.cases.model import Arguments, Call, TensorSpec
-from opconform.cases.vocabulary import DTYPE_SPELLINGS
+from opconform.cases.model import Arguments, Call, DtypeName, TensorSpec, tensors_among, with_tensors
+from opconform.declaration.calls import make_call
+from opconform.declaration.registry import get_operator, is_built_in
 from opconform.errors import CaseError
-from opconform.intercept.spellings import FUNCTIONAL, NATIVE
-from opconform.specs import get_spec, make_call
-from opconform.specs.base import tensor as read_tensor
+from opconform.intercept.spellings import FUNCTIONAL, NATIVE, WITH_EXTRAS
+from opconform.operators.spellings import Found
+from opconform.tensors.values import DTYPE_NAMES
 
 _NAMESPACES = ("aten", "npu")
 _NATIVE_MODULES = ("torch", "torch._C._nn", "opconform.simulator.vendor")
@@ -28,20 +29,23 @@ def torch_name(func: Any) -> str:
     return getattr(func.__self__, "__name__", name) if name in ("__get__", "__set__") else name
 
 
-def recognise(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> tuple[str, Arguments] | None:
-    """The operator that gives the same result as this call, and all its arguments by name.
+def recognise(
+    func: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None, *, with_extras: bool = False
+) -> Found | None:
+    """The built-in operator that gives the same result as this call, and all its arguments by name.
 
-    Tensors are passed through; everything else is plain (tuples, ints, floats) and has its canonical spelling.
-    `out=` is ignored. None is any other function, or arguments that do not fit the function's signature.
+    Tensors and dtypes are passed through; everything else is plain (tuples, ints, floats) and has its canonical
+    spelling. `out=` is ignored. None is any other function, or arguments that do not fit the function's signature.
+    `with_extras` admits functions that return more than the operator's results.
     """
     name = torch_name(func)
-    if name not in FUNCTIONAL and name not in NATIVE:
+    if name not in NATIVE and name not in WITH_EXTRAS:
         return None
     module = getattr(func, "__module__", None) or ""
     if module == _FUNCTIONAL_MODULE:
         translate = FUNCTIONAL.get(name)
     elif module in _NATIVE_MODULES or ("_ops." in module and module.rpartition(".")[2] in _NAMESPACES):
-        translate = NATIVE.get(name)
+        translate = NATIVE.get(name) or (WITH_EXTRAS[name] if with_extras else None)
     else:
         return None
     if translate is None:
@@ -51,7 +55,7 @@ def recognise(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None =
         keywords["input"] = keywords.pop("self")
     try:
         op, given = translate(*args, **keywords)
-        return op, _canonical(op, given)
+        return (op, _canonical(op, given)) if is_built_in(op) else None
     except (TypeError, LookupError, AttributeError, CaseError):
         return None
 
@@ -59,31 +63,32 @@ def recognise(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None =
 def describe_call(op: str, args: Arguments, layouts: Mapping[str, str] | None = None) -> Call:
     """What `recognise` found, as a `Call`. Raises `CaseError` for a dtype that case lines lack."""
     specs = {}
-    for name, value in args.items():
-        if isinstance(value, Tensor):
-            dtype = str(value.dtype).removeprefix("torch.")
-            if dtype not in DTYPE_SPELLINGS:
-                raise CaseError(f"{op} on {dtype} is not among the operators checked")
-            specs[name] = TensorSpec(
-                DTYPE_SPELLINGS[dtype], tuple(value.shape), (layouts or {}).get(name, "contiguous")
-            )
-    return make_call(op, {**args, **specs})
+    for name, tensor in tensors_among(args, Tensor).items():
+        if tensor.dtype not in DTYPE_NAMES:
+            raise CaseError(f"{op} on {str(tensor.dtype).removeprefix('torch.')} is not among the operators checked")
+        layout = (layouts or {}).get(name, "contiguous")
+        specs[name] = TensorSpec(DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), layout)
+    return make_call(op, spelled_arguments(args, specs))
+
+
+def spelled_arguments(args: Arguments, specs: Mapping[str, TensorSpec]) -> Arguments:
+    """Real arguments as a case line has them: with these tensors, by name, and with the names of dtypes."""
+    dtypes = {name: DtypeName(DTYPE_NAMES[each]) for name, each in args.items() if isinstance(each, torch.dtype)}
+    return with_tensors(args, specs) | dtypes
 
 
 def _canonical(op: str, given: Arguments) -> Arguments:
-    spec = get_spec(op)
-    bound = spec.bind((), given)
-    tensors = {param.name: bound[param.name] for param in spec.params if _takes_tensor(param.name, param.read)}
-    tensors = {name: value for name, value in tensors.items() if value is not None}
-    if not all(value.layout == torch.strided and not value.is_nested for value in tensors.values()):
+    operator = get_operator(op)
+    args = operator.bind((), given)
+    real = {
+        name: each for name, each in args.items() if name in operator.tensor_params or isinstance(each, torch.dtype)
+    }
+    tensors = tensors_among(real, Tensor)
+    if not all(each.layout == torch.strided and not each.is_nested for each in tensors.values()):
         raise TypeError("not dense tensors")
-    shapes = {name: TensorSpec("f32", _plain(value.shape)) for name, value in tensors.items()}
-    plain = {name: shapes[name] if name in shapes else _plain(value) for name, value in bound.items()}
-    return {**spec.canonical(plain), **tensors}
-
-
-def _takes_tensor(name: str, read: Any) -> bool:
-    return read is read_tensor or name in ("weight", "bias")
+    shapes = {name: TensorSpec("f32", _plain(each.shape)) for name, each in tensors.items()}
+    plain = {name: value if name in real else _plain(value) for name, value in args.items()}
+    return {**operator.canonical(spelled_arguments(plain, shapes)), **real}
 
 
 def _plain(value: Any) -> Any:

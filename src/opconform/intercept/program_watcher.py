@@ -15,19 +15,21 @@ from torch import Tensor, nn
 from torch.overrides import _get_current_function_mode_stack, _pop_mode_temporarily
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from opconform.cases.model import Arguments
-from opconform.custom.files import HOMES
+from opconform.cases.model import Arguments, tensors_among, with_tensors
+from opconform.custom.files import REGISTERED_IN
+from opconform.declaration.registry import get_operator
 from opconform.errors import CaseError, describe_error
 from opconform.intercept import torch_name
 from opconform.intercept.gradients import on_backward
-from opconform.intercept.operators import COMPOSITES, find_operator
+from opconform.intercept.operators import find_operator
 from opconform.intercept.patches import noticing_processes, replaced, uncompiled
 from opconform.intercept.places import current_place
-from opconform.intercept.spellings import Found
+from opconform.intercept.spellings import COMPOSITES
 from opconform.intercept.tensors import OtherDtype, UnreadableTensor, is_rewritten, plain_tensor, wrappers
 from opconform.intercept.uncovered import operator_name
 from opconform.intercept.watcher import Watcher
 from opconform.numerics.precision import HALVES
+from opconform.operators.spellings import Found
 
 #: They give up their fused inference path, and so round differently, under any function mode.
 _FUSED = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
@@ -126,7 +128,7 @@ class ProgramWatcher(Watcher):
             with self._aside(op):
                 plain = {name: plain_tensor(tensor) for name, tensor in tensors.items()}
                 ran = plain if output is None else _as_cast(op, plain, output)
-                return self._observer.forward(op, {**args, **ran}, place, wrt)
+                return self._observer.forward(op, with_tensors(args, ran), place, wrt)
             return None
 
         # Before the call, in case it crashes; but only the result tells what autocast made of the dtypes.
@@ -140,7 +142,8 @@ class ProgramWatcher(Watcher):
             if observed:
                 observed.raised(describe_error(error, 200))
             raise
-        output = result[0] if isinstance(result, tuple) else result
+        results = result if isinstance(result, (tuple, list)) else (result,)
+        output = next((each for each in results if isinstance(each, Tensor) and each.is_floating_point()), results[0])
         if autocast:
             observed = report(output)
 
@@ -243,7 +246,7 @@ class _KernelMode(TorchDispatchMode):
 
 
 def _tensors(args: Arguments) -> dict[str, Tensor]:
-    return {name: value for name, value in args.items() if isinstance(value, Tensor)}
+    return tensors_among(args, Tensor)
 
 
 def _is_torchs_own(func: Any, types: Sequence[type]) -> bool:
@@ -258,8 +261,8 @@ def _is_autocast(tensor: Tensor) -> bool:
 
 
 def _as_cast(op: str, tensors: dict[str, Tensor], output: Tensor) -> dict[str, Tensor]:
-    """Autocast gives all tensors the output's dtype. Norms and users' own kernels also run uncast on mixed dtypes."""
-    may_mix = op.endswith("_norm") or (op in HOMES and not hasattr(torch.ops.aten, op))
+    """Autocast gives all tensors the output's dtype. Mixed-dtype operators and users' kernels also run uncast."""
+    may_mix = len(get_operator(op).dtypes) > 1 or (op in REGISTERED_IN and not hasattr(torch.ops.aten, op))
     if may_mix and output.dtype in HALVES and output.dtype == next(iter(tensors.values())).dtype:
         return tensors
     return {name: tensor.to(output.dtype) if tensor.is_floating_point() else tensor for name, tensor in tensors.items()}

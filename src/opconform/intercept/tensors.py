@@ -10,6 +10,7 @@ from torch import Tensor
 from torch._C import _functorch as functorch
 
 from opconform.cases.geometry import geometry
+from opconform.cases.layouts import PERMUTED, Layout
 from opconform.cases.model import TensorSpec
 from opconform.cases.vocabulary import LAYOUTS, NPU_FORMATS
 from opconform.errors import CaseError
@@ -17,6 +18,7 @@ from opconform.tensors.values import DTYPE_NAMES
 
 #: Bytes. A dense tensor that starts off such a boundary is `offset`.
 ALIGNMENT = 16
+_DENSE_LAYOUTS = ("contiguous", "channels_last", "transposed")
 _BLOCKED_FORMATS = {code: name for name, code in NPU_FORMATS.items() if name.startswith(("fractal", "nc1", "ndc1"))}
 
 
@@ -60,10 +62,13 @@ def describe_tensor(tensor: Tensor) -> TensorSpec:
     if torch_npu and (blocked := _BLOCKED_FORMATS.get(int(torch_npu.get_npu_format(tensor)))):
         return TensorSpec(dtype, shape, blocked)
     named = {name: geometry(shape, name).strides for name, rank in LAYOUTS.items() if rank <= len(shape)}
+    is_unaligned = bool(tensor.storage_offset() * tensor.element_size() % ALIGNMENT)
     # The strides of size-1 dimensions place nothing, but kernels read them to tell channels-last: exact matches first.
     for axes in (range(len(shape)), [axis for axis, size in enumerate(shape) if size > 1 and 0 not in shape]):
         for name, steps in named.items():
             if all(steps[axis] == strides[axis] for axis in axes):
-                unaligned = name == "contiguous" and tensor.storage_offset() * tensor.element_size() % ALIGNMENT
-                return TensorSpec(dtype, shape, "offset" if unaligned else name)
+                return TensorSpec(dtype, shape, str(Layout(name, (), is_unaligned and name in _DENSE_LAYOUTS)))
+    order = tuple(sorted(range(len(shape)), key=lambda axis: -strides[axis]))
+    if geometry(shape, permuted := str(Layout(PERMUTED, order, is_unaligned))).strides == strides:
+        return TensorSpec(dtype, shape, permuted)
     return TensorSpec(dtype, shape, "strides", strides=strides)

@@ -11,10 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from opconform.cases.canonical import is_int, is_number
-from opconform.cases.model import Call, Fill, Grad, TensorSpec, literal
+from opconform.cases.layouts import OFFSET, PERMUTED, Layout, layout_of
+from opconform.cases.model import Call, DtypeName, Fill, Grad, TensorSpec, literal
 from opconform.cases.vocabulary import DTYPE_SPELLINGS, FILLS, LAYOUTS, NPU_FORMATS
+from opconform.declaration.calls import make_call
+from opconform.declaration.registry import OPERATORS, get_operator
 from opconform.errors import CaseError, suggest
-from opconform.specs import SPECS, get_spec, make_call
 
 MAX_INTEGER = 2**63
 MAX_TUPLE = 10_000
@@ -40,7 +42,7 @@ _COMPARISONS: dict[type, Callable[[Any, Any], bool]] = {
 }
 _NUMBERS = {"nan": math.nan, "inf": math.inf}
 _WRAPPERS = ("grad", "rejects", "repeat")
-_MODIFIERS = (*LAYOUTS, *NPU_FORMATS, "strides", *FILLS)
+_MODIFIERS = (*LAYOUTS, *NPU_FORMATS, "strides", PERMUTED, *FILLS)
 _FILL_PARAMETERS = {"uniform": ("lo", "hi"), "ints": ("lo", "hi"), "normal": ("mean", "std")}
 
 
@@ -81,12 +83,18 @@ class Evaluator:
         options: dict[str, Any] = {}
         while (name := self._callee(node)) in _WRAPPERS:
             assert isinstance(node, ast.Call)
-            if name in options or not node.args:
-                raise CaseError(f"{name}() goes once around a call, as in {name}(pad(f32[2,3], (1,1)))")
+            outer = options.get(name)
+            is_second_grad = isinstance(outer, Grad) and outer.second is None
+            if (name in options and not is_second_grad) or not node.args:
+                often = "once or twice" if name == "grad" else "once"
+                raise CaseError(f"{name}() goes {often} around a call, as in {name}(pad(f32[2,3], (1,1)))")
             options[name] = self._wrapper(name, self._items(node.args[1:]), self._keywords(node))
+            if is_second_grad:
+                options[name] = replace(options[name], second=outer)
             node = node.args[0]
         assert isinstance(node, ast.Call)
-        return make_call(name, get_spec(name).bind(self._items(node.args), self._keywords(node)), **options)
+        args = get_operator(name).bind(self._items(node.args), self._keywords(node))
+        return make_call(name, {key: _as_argument(value) for key, value in args.items()}, **options)
 
     def _callee(self, node: ast.expr) -> str:
         if not isinstance(node, ast.Call) or not isinstance(node.func, ast.Name):
@@ -143,7 +151,7 @@ class Evaluator:
             return Word(DTYPE_SPELLINGS[lower])
         if lower in _NUMBERS:
             return _NUMBERS[lower]
-        if name in SPECS:
+        if name in OPERATORS:
             return Word(name)
         if lower in _MODIFIERS:
             return Word(lower)
@@ -205,6 +213,10 @@ class Evaluator:
             args = args[0]
         if name == "strides":
             return Modifiers("strides", strides=args)
+        if name == PERMUTED:
+            if not all(map(is_int, args)):
+                raise CaseError("permuted() takes the dimensions in their order in memory, as in permuted(0,2,1)")
+            return Modifiers(str(Layout(PERMUTED, args)))
         if name == "data" and len(args) == 1 and isinstance(args[0], str):
             args = (str(((self.folder or Path()) / args[0]).absolute()),)
         if name in FILLS:
@@ -295,6 +307,10 @@ def _as_tuple(value: Any) -> tuple[Any, ...]:
     return _within_limits(tuple(value[: MAX_TUPLE + 1]))
 
 
+def _as_argument(value: Any) -> Any:
+    return DtypeName(value.name) if isinstance(value, Word) and value.name in DTYPE_SPELLINGS else value
+
+
 def _as_modifiers(value: Any) -> Modifiers:
     if isinstance(value, Modifiers):
         return value
@@ -303,13 +319,24 @@ def _as_modifiers(value: Any) -> Modifiers:
         return Modifiers(fill=Fill(name))
     if name in LAYOUTS or name in NPU_FORMATS:
         return Modifiers(layout=name)
+    if name in (PERMUTED, "strides"):
+        raise CaseError(f"{name} takes one number for each dimension, as in {name}(1,0)")
     raise CaseError(f"{literal(value)} is not a layout or a fill; {suggest(name, [*LAYOUTS, *NPU_FORMATS])}")
 
 
 def _merge(first: Modifiers, second: Modifiers) -> Modifiers:
-    if first.layout and second.layout:
-        raise CaseError(f"a tensor has one layout; choose between {first.layout} and {second.layout}")
     if first.fill and second.fill:
         raise CaseError(f"a tensor has one fill; choose between {first.fill} and {second.fill}")
-    strides = first.strides if first.layout else second.strides
-    return Modifiers(first.layout or second.layout, first.fill or second.fill, strides)
+    strides = second.strides if first.strides is None else first.strides
+    return Modifiers(_joint_layout(first.layout, second.layout), first.fill or second.fill, strides)
+
+
+def _joint_layout(first: str | None, second: str | None) -> str | None:
+    if first is None or second is None:
+        return first or second
+    other = layout_of(second if first == OFFSET else first)
+    if OFFSET not in (first, second) or other.offset:
+        raise CaseError(f"a tensor has one layout, and offset beside it; choose between {first} and {second}")
+    if other.name in NPU_FORMATS:
+        raise CaseError(f"offset does not go with {other.name}: an NPU format belongs to a whole storage")
+    return str(other._replace(offset=True))

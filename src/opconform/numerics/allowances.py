@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from opconform.declaration.registry import select_operators
 from opconform.errors import UsageError, suggest
-from opconform.specs import select_operators
 
 TF32 = "tf32"
 HALF_ACCUMULATE = "half-accumulate"

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from opconform.numerics.expected import Expected
-from opconform.numerics.precision import HALVES, Bound, Precision
+from opconform.numerics.precision import FP8, HALVES, Bound, Precision
 
 #: A result this far inside the quick bound is reported with that ratio, which overstates its closeness.
 QUICK_CLOSENESS = 0.5
@@ -105,6 +105,8 @@ def compare(
     if got.numel() == 0:
         return Comparison()
     rounding = rounding or got.dtype
+    if got.dtype in FP8 or got.dtype == torch.bool:  # torch computes little in these
+        got = got.float() if got.dtype in FP8 else got.to(torch.uint8)
     if expected.error is None:
         comparison = _equal(got, expected.exact, rounding)
     else:
@@ -125,7 +127,7 @@ def same_values(first: Tensor, second: Tensor) -> Tensor:
 
 
 def _rounded(values: Tensor, dtype: torch.dtype) -> Tensor:
-    if values.is_floating_point() and not dtype.is_floating_point:
+    if values.is_floating_point() and not dtype.is_floating_point and dtype != torch.bool:
         return values.round().clamp(torch.iinfo(dtype).min, torch.iinfo(dtype).max).to(dtype)
     return values.to(dtype)
 
@@ -150,7 +152,7 @@ def _within(
     error = values.astype(np.float64)  # casting first is faster than subtracting mixed types
     error -= exact
     np.abs(error, out=error)
-    if rounding in HALVES:
+    if rounding in HALVES or rounding in FP8:
         error -= _half_spacing(np.minimum(np.abs(values), np.abs(exact)), rounding)
     elif not rounding.is_floating_point:
         error -= 0.5
@@ -205,7 +207,7 @@ def _admits_zero(exact: np.ndarray, bound: np.ndarray) -> bool:
 
 def _excuses_too_much(got: Tensor, exact: Tensor, error: Bound, rounding: torch.dtype) -> bool:
     bound = torch.as_tensor(error, dtype=torch.float64).expand(got.shape)
-    if not (finite := exact.to(rounding).isfinite()).all():
+    if not (finite := exact.to(rounding).double().isfinite()).all():
         if (got.isfinite() & ~finite & bound.isinf()).any():
             return True
         got, exact, bound = got[finite], exact[finite], bound[finite]

@@ -28,3 +28,7 @@ class Expected:
     otherwise: Callable[[Tensor, Precision], Expected] | None = None
     #: Why a result that misses this expectation may still be right.
     undecided: str | None = None
+
+
+#: What is expected of each result and derivative of a call, by name.
+Bounds = dict[str, Expected]

@@ -11,6 +11,7 @@ from torch import Tensor
 from opconform.numerics.allowances import HALF_ACCUMULATE, TF32
 
 HALVES = (torch.float16, torch.bfloat16)
+FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 FLOAT32_UNIT = 2.0**-24
 #: A product of two operands, each cut to 10 bits of mantissa.
 TF32_PRODUCT_ERROR = 2 * 2.0**-10
@@ -38,6 +39,13 @@ class Precision:
     lenient_tiny: float
     #: Whether sums in half may have overflowed. That excuses nothing in a result that is finite throughout.
     half_overflows: bool = False
+    #: For a block of a large call: how many such blocks the kernel's sums run over.
+    blocks: int = 1
+
+    @property
+    def smallest_normal(self) -> float:
+        """Of what it computes in."""
+        return self.tiny / self.unit
 
     @property
     def is_lenient(self) -> bool:
@@ -53,6 +61,7 @@ class Precision:
 
         `magnitude` is the same sum over absolute values.
         """
+        terms = terms * self.blocks
         scatter = self.unit * (4 + 2 * terms**0.5) + self.product_error
         drift = self.unit * terms / 2  # on constant data the roundings all lean one way
         error = scatter * magnitude + drift * exact.abs() + terms * (self.tiny + self.lenient_tiny)
@@ -63,7 +72,7 @@ class Precision:
 
     def scatter_error(self, counts: Tensor, magnitude: Tensor, exact: Tensor) -> Tensor:
         """`sum_error` where each element has its own number of terms. One term is a copy, and exact."""
-        return self.sum_error(counts, magnitude, exact).masked_fill_(counts <= 1, 0)
+        return self.sum_error(counts, magnitude, exact).masked_fill_(counts * self.blocks <= 1, 0)
 
     def typical_error(self, terms: int, magnitude: Tensor, exact: Tensor) -> Tensor:
         """About four times the root mean square error of the worst order of addition, on independent data."""
@@ -90,15 +99,23 @@ def _leaning(terms: Bound, magnitude: Tensor, exact: Tensor) -> Tensor:
     return terms / 2 * (exact / magnitude).nan_to_num_(0, 0, 0).square_()
 
 
+def _rounding(dtype: torch.dtype) -> tuple[float, float]:
+    info = torch.finfo(dtype)
+    return info.eps / 2, info.smallest_normal * info.eps
+
+
 @cache
-def precision_for(dtype: torch.dtype, allowed: frozenset[str] = frozenset()) -> Precision:
+def precision_for(
+    dtype: torch.dtype, allowed: frozenset[str] = frozenset(), half: torch.dtype | None = None
+) -> Precision:
+    """For a result of this dtype. `half` is a half dtype among the inputs of a wider result, if there is one."""
     if dtype == torch.float64:  # twice its unit, since the reference errs as much as the kernel
         return Precision(dtype, 2.0**-52, 2.0**-1074, torch.finfo(dtype).max, 0, 0, 0, 0, 0)
     half_unit = half_tiny = 0.0
-    if dtype in HALVES:
-        info = torch.finfo(dtype)
-        half_unit, half_tiny = info.eps / 2, info.smallest_normal * info.eps
+    if dtype in HALVES or dtype in FP8:
+        half_unit, half_tiny = _rounding(dtype)
     product_error = TF32_PRODUCT_ERROR if TF32 in allowed and dtype == torch.float32 else 0.0
-    lenient = (half_unit, half_tiny) if HALF_ACCUMULATE in allowed else (0.0, 0.0)
+    half = dtype if dtype in HALVES else half
+    lenient = _rounding(half) if half and HALF_ACCUMULATE in allowed else (0.0, 0.0)
     largest = torch.finfo(torch.float32).max
     return Precision(dtype, FLOAT32_UNIT, 2.0**-149, largest, half_unit, half_tiny, product_error, *lenient)

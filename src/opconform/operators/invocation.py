@@ -11,11 +11,12 @@ from torch import Tensor
 
 from opconform.cases.model import Arguments
 from opconform.cases.vocabulary import NPU_FORMATS
-from opconform.ops.base import Operands
-from opconform.ops.invoke import Kernel
-from opconform.ops.registry import OPS
-from opconform.specs import get_spec
-from opconform.specs.base import per_axis
+from opconform.declaration.readers import per_axis
+from opconform.declaration.registry import get_operator
+from opconform.numerics.evaluation import Operands
+from opconform.operators.invoke import Kernel
+from opconform.operators.reference import widened_dtypes
+from opconform.operators.registry import get_reference
 
 
 class Invocation:
@@ -52,7 +53,7 @@ class Invocation:
         """The right result in float64, with some arguments changed. It can be differentiated."""
         args = {name: _widened(value) for name, value in {**self.args, **changes}.items()}
         # As with the arguments, this keeps a strided gradient from torch's backward kernels.
-        return _widened(OPS[self.op].reference(args))
+        return _widened(get_reference(self.op).compute(widened_dtypes(args)))
 
     def correct(self, **changes: Any) -> Any:
         """The right result, rounded once, with some arguments changed. It can be differentiated."""
@@ -79,8 +80,8 @@ def as_kernel(op: str, implementation: Implementation, memory: dict[Any, Any]) -
     """`implementation` as a function with the signature of torch's, and with the keyword `out`."""
 
     def kernel(*positional: Any, out: Any = None, **keywords: Any) -> Any:
-        args = get_spec(op).bind(positional, keywords)
-        OPS[op].check(Operands(args))  # in float64 every dtype would do
+        args = get_operator(op).bind(positional, keywords)
+        get_reference(op).check(Operands(args))  # in float64 every dtype would do
         result = implementation(Invocation(op, args, memory, out))
         if out is None:
             return result

@@ -11,9 +11,9 @@ from collections.abc import Callable
 import numpy as np
 
 from opconform.cases.model import Call, Shape
+from opconform.declaration.registry import select_operators
 from opconform.operators.families import import_from_families
 from opconform.operators.onnx_graph import Graph
-from opconform.specs import select_operators
 
 #: Adds a call's nodes to the graph, and returns the names of its results.
 Mapping = Callable[[Graph, Call], list[str]]

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opconform.cases.model import GRADIENT
+from opconform.cases.names import GRADIENT
+from opconform.declaration.registry import get_operator
 from opconform.operators.invocation import Invocation
-from opconform.specs import get_spec
 
 HALVES = (torch.float16, torch.bfloat16)
 GITHUB = "https://github.com/"
@@ -93,6 +93,16 @@ def wrong_gradient(call: Invocation, name: str, change: Callable[[Tensor, Tensor
     return _with_values(result, _Splice.apply(values_of(result), values_of(result).detach(), note))
 
 
+def wrong_second_derivative(call: Invocation, name: str, change: Change, *, when: object) -> Any:
+    """The gradient of `name` is right, but what is sent back through it goes through `change`."""
+    tensor = call.args[name]
+    if not when or not tensor.requires_grad or has_empty_tensor(call):
+        return call.correct()
+    alias = tensor.view_as(tensor)
+    alias.register_hook(lambda first: _Splice.apply(first, first.detach(), change) if first.requires_grad else None)
+    return call.correct(**{name: alias})
+
+
 def _applied(call: Invocation, changes: dict[str, Any]) -> dict[str, Any]:
     """The arguments, detached, after `changes`: each a new value, or a function of the old one."""
     args = {name: value.detach() if isinstance(value, Tensor) else value for name, value in call.args.items()}
@@ -131,7 +141,7 @@ def backward_with(call: Invocation, name: str, *, when: object, **changes: Any) 
 
 def output_shape(call: Invocation) -> tuple[int, ...]:
     """Zeros stand for a shape that the arguments do not give."""
-    return get_spec(call.op).output_shape(call.args) or (0,) * 5
+    return get_operator(call.op).output_shape(call.args) or (0,) * 5
 
 
 def unwritten_output(call: Invocation, axis: int, start: int, *, when: object) -> Any:
@@ -220,6 +230,11 @@ def aligned_down(tensor: Tensor) -> Tensor:
     """The tensor read from the 16-byte boundary before its start."""
     offset = int(tensor.storage_offset())
     return tensor.as_strided(tensor.shape, tensor.stride(), offset - offset % (16 // tensor.element_size()))
+
+
+def read_as(dtype: torch.dtype) -> Change:
+    """The first bytes of a tensor, taken for as many values of a narrower dtype."""
+    return lambda tensor: tensor.contiguous().view(-1).view(dtype)[: tensor.numel()].view(tensor.shape).to(tensor.dtype)
 
 
 def as_tf32(tensor: Tensor) -> Tensor:

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from opconform.declaration.registry import select_operators
 from opconform.operators.invocation import Implementation, as_kernel
-from opconform.ops.invoke import Kernel
-from opconform.specs import select_operators
+from opconform.operators.invoke import Kernel
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,12 @@ from typing import Any
 import pytest
 
 from opconform.cases.model import Case, short_hash
+from opconform.declaration.registry import get_operator
 from opconform.errors import UsageError
 from opconform.language import read_cases
 from opconform.pytest_plugin.target import Target, session_target
 from opconform.reports.text import describe_failure, printable
 from opconform.results.model import Result, Status
-from opconform.specs import get_spec
 
 
 class CasesFile(pytest.File):
@@ -37,7 +37,7 @@ class CasesFile(pytest.File):
 
 def _test_name(case: Case) -> str:
     """`-k` cannot take a case line, so the name is made of words."""
-    words = [case.last.op, case.last.input.dtype]
+    words = [case.last.op, case.last.dtype]
     if case.last.grad:
         words.append("grad")
     return "-".join([*words, short_hash(case.id)])
@@ -54,7 +54,7 @@ class CaseItem(pytest.Item):
         self.user_properties.append(("case", printable(case.id)))
         for call in case.calls:
             layouts = {tensor.layout for tensor in call.all_tensors.values()}
-            self.extra_keyword_matches.update({call.op, get_spec(call.op).family, *layouts})
+            self.extra_keyword_matches.update({call.op, get_operator(call.op).family, *layouts})
 
     def runtest(self) -> None:
         target = self._target

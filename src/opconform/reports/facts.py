@@ -51,13 +51,20 @@ def baseline_notes(info: RunInfo) -> list[str]:
     ]
 
 
-def precision_notes(summary: Summary) -> list[str]:
-    return [
+def result_notes(summary: Summary) -> list[str]:
+    notes = [
         f"{count:,} imprecise result{'s are of one kind' if count > 1 else ' is'}, {MEANINGS[kind]}: "
         f"--allow {kind} accepts {'them' if count > 1 else 'it'}."
         for kind, count in summary.precisions.most_common()
         if kind in MEANINGS
     ]
+    if odd := summary.odd_formats:
+        named = ", ".join(op for op, _ in odd.most_common(3)) + (" and others" if len(odd) > 3 else "")
+        notes.append(
+            f"In {plural(odd.total(), 'passed case')} of {named}, a result's memory format is not torch's: "
+            "--check-strides makes that a failure."
+        )
+    return notes
 
 
 def caveats(info: RunInfo, total: int) -> list[str]:

@@ -14,7 +14,7 @@ from markupsafe import Markup
 
 from opconform.cases.vocabulary import DTYPE_SPELLINGS
 from opconform.reports.census import Census, script_json
-from opconform.reports.facts import caveats, clipped, count_findings, explanation, extent, precision_notes, run_facts
+from opconform.reports.facts import caveats, clipped, count_findings, explanation, extent, result_notes, run_facts
 from opconform.reports.heatmap import heat_maps
 from opconform.reports.matrix import MANY_OPERATORS, Matrix, build_matrix, family_of, in_order, short_count
 from opconform.reports.states import FAILING, MEANINGS, STATES, TONES, state_of
@@ -55,7 +55,7 @@ def write_html(file: IO[str], info: RunInfo, summary: Summary, findings: list[Fi
         selects=_selects(states, matrix, findings),
         bars=[(count, round(100 * math.log1p(count) / tallest)) for count in census.histogram] if tallest else [],
         findings_count=count_findings(summary.failures, findings),
-        precision_notes=precision_notes(summary),
+        result_notes=result_notes(summary),
         number="{:,}".format,
         clipped=clipped,
         describe_failure=describe_failure,

@@ -12,7 +12,7 @@ from opconform.reports.facts import (
     explanation,
     extent,
     one_line,
-    precision_notes,
+    result_notes,
     run_facts,
     unexplained_failures,
 )
@@ -52,7 +52,7 @@ def write_markdown(
     blocks = [
         f"## {('✅', '❌', '⚠️')[status]} opconform: {verdict}",
         *(f"> **{text(note)}**" for note in caveats(info, summary.total)),
-        *map(text, precision_notes(summary)),
+        *map(text, result_notes(summary)),
         "\n".join(f"- **{name}:** {text(value)}" for name, value in facts.items()),
         *_section("Findings, worst first", [_finding(each, info) for each in findings]),
         *_failures(summary, findings),

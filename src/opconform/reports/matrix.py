@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from opconform.cases.vocabulary import DTYPES, LAYOUTS, NPU_FORMATS
+from opconform.declaration.registry import OPERATORS
 from opconform.reports.census import Census
 from opconform.reports.states import FAILING, STATES, TONES
-from opconform.specs import SPECS
 
 #: With more operators than this, a family without failures starts folded.
 MANY_OPERATORS = 40
@@ -40,7 +40,7 @@ class Matrix:
 
 
 def family_of(op: str) -> str:
-    return SPECS[op].family if op in SPECS else "other"
+    return OPERATORS[op].family if op in OPERATORS else "other"
 
 
 def in_order(names: Iterable[str], usual: Sequence[str] = (*DTYPES, *LAYOUTS, *NPU_FORMATS)) -> list[str]:

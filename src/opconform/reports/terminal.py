@@ -21,8 +21,8 @@ from opconform.reports.facts import (
     count_findings,
     explanation,
     extent,
-    precision_notes,
     regression_notes,
+    result_notes,
 )
 from opconform.reports.text import SIMULATED, describe_failure, failure_note, plural, printable, rerun_command
 from opconform.results.findings import Finding
@@ -82,7 +82,7 @@ def print_report(console: Console, info: RunInfo, summary: Summary, findings: Se
     if summary.inherited:
         statuses = ", ".join(f"{count:,} {status}" for status, count in summary.inherited_by_status.most_common())
         console.print(printable(f"\nInherited from the baseline {info.baseline}: {statuses}."), style="magenta")
-    if notes := [*baseline_notes(info), *precision_notes(summary), *_next_steps(info, summary, findings, folder)]:
+    if notes := [*baseline_notes(info), *result_notes(summary), *_next_steps(info, summary, findings, folder)]:
         console.print(printable("\n" + "\n".join(notes)), style="yellow")
     code, verdict = summary.verdict(info)
     counts = ", ".join(f"{count:,} {status}" for status, count in summary.count_table().items())

@@ -6,11 +6,11 @@ import itertools
 import math
 from collections.abc import Callable, Iterable
 
+from opconform.declaration.registry import OPERATORS
 from opconform.errors import UsageError
 from opconform.results.error_text import cause
 from opconform.results.model import OF_VALUES, Result, Status, Symptom, Worst
 from opconform.results.run_info import RunInfo
-from opconform.specs import SPECS
 
 #: An error is of like size up to this many times the baseline's, and down to this share of it.
 LARGER, SMALLER = 3, 1 / 30
@@ -129,7 +129,7 @@ class Baseline:
 
 
 def kin_of(result: Result) -> str:
-    return SPECS[result.op].kin if result.op in SPECS else result.op
+    return OPERATORS[result.op].kin if result.op in OPERATORS else result.op
 
 
 def _rule(info: RunInfo) -> str:

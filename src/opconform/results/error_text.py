@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from opconform.cases.vocabulary import DTYPE_SPELLINGS
-from opconform.specs import SPECS
+from opconform.declaration.registry import OPERATORS
 
 #: A status code is kept, since it may be all that tells one error from another.
 _NUMBER = re.compile(
@@ -47,7 +47,7 @@ def gist(message: str) -> str:
 def cause(message: str) -> str:
     """The gist's words, without those that one fault changes with the operator, the dtype or the machine."""
     words = _WORD.findall(gist("\n".join(telling_lines(message))).lower())
-    kept = [word for word in words if not (word in SPECS or word in DTYPE_SPELLINGS or _VARYING.fullmatch(word))]
+    kept = [word for word in words if not (word in OPERATORS or word in DTYPE_SPELLINGS or _VARYING.fullmatch(word))]
     return " ".join(kept[:CAUSE_WORDS])
 
 

@@ -7,21 +7,16 @@ from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any
 
+from opconform.cases.layouts import PERMUTED, layout_of
 from opconform.cases.model import Call, Case
+from opconform.cases.names import INDICES, is_result
 from opconform.results.error_text import telling_lines
 from opconform.results.stored import Element, spelled, validated
 
-#: Results go by these names, and each gradient by the name of its tensor.
-OUTPUT = "output"
-INDICES = "indices"
 #: Tells the reader of a crash that its case does not repeat it.
 STRAY_CRASH = "The last case does not fail alone: the crash depends on luck, or on this worker's earlier cases"
 #: Tells the reader of an error for lack of device memory that its case does not repeat it.
 LEAK = "The case passes in a new process: this worker's earlier cases left memory in use"
-
-
-def result_label(name: str) -> str:
-    return name if name in (OUTPUT, INDICES) else f"gradient of {name}"
 
 
 class Status(str, Enum):
@@ -69,6 +64,8 @@ class Symptom(str, Enum):
     OVERWRITTEN = "overwritten"  # an earlier call's result changed
     ALIASED = "aliased"  # the output is an input, or a view of one, where torch copies
     ACCEPTED = "accepted"  # a call that must raise did not
+    DESTINATION = "destination"  # the result is not in `out`, or in the tensor of a call in place
+    FORMAT = "format"  # the memory format is not torch's, under --check-strides
 
     def __str__(self) -> str:
         return self.value
@@ -102,7 +99,7 @@ class Result:
     #: All that a reader is told. Code takes its facts from the other fields, and never from this text.
     reason: str | None = None
     symptom: Symptom | None = None
-    #: The tensor at fault: "output", "indices", or an argument's name for its gradient or for a mutation.
+    #: The result or derivative at fault, or the argument that was changed. `cases.names` has the names.
     tensor: str | None = None
     worst: Worst | None = None
     #: How many of how many elements are wrong.
@@ -147,6 +144,8 @@ class Result:
     is_stray_crash: bool = False
     #: For a case that was not checked: whether the backend ran the forward pass, and declined only the backward one.
     lacks_backward: bool = False
+    #: For a pass: how a result's memory format differs from torch's. With `--check-strides` that is a failure.
+    odd_format: str | None = None
 
     def __post_init__(self) -> None:
         self.message = self.message or self.reason or ""
@@ -159,12 +158,13 @@ class Result:
         """A copy that names the case, and has the facts of its last call."""
         call = case.last
         layouts = [tensor.layout for tensor in call.tensors.values()] + ([call.grad.layout] if call.grad else [])
+        layout = next((layout for layout in layouts if layout != "contiguous"), "contiguous")
         return replace(
             self,
             case=case.id,
             op=call.op,
-            dtype=call.input.dtype,
-            layout=next((layout for layout in layouts if layout != "contiguous"), "contiguous"),
+            dtype=call.dtype,
+            layout=PERMUTED if layout_of(layout).name == PERMUTED else layout,
             mode=" ".join(value for value in call.args.values() if isinstance(value, str)) or None,
             backward=call.grad is not None,
             **changes,
@@ -201,7 +201,7 @@ class Result:
     @property
     def tried_backward(self) -> bool:
         """For a checked case. One whose forward pass failed may have no backward pass at all."""
-        gradients = {self.tensor, *(self.also or ())} - {None, OUTPUT, INDICES}
+        gradients = [name for name in (self.tensor, *(self.also or ())) if name and not is_result(name)]
         return self.backward and (self.status is Status.PASS or bool(gradients))
 
     def calls_run(self, case: Case) -> tuple[Call, ...]:

@@ -39,6 +39,8 @@ class Summary:
         self.inherited_by_status: Counter[Status] = Counter()
         #: The imprecise results that fail the run, by what `--allow` takes to accept them.
         self.precisions: Counter[str] = Counter()
+        #: By operator, the passed cases in which a result's memory format is not torch's.
+        self.odd_formats: Counter[str] = Counter()
         #: Each operator and dtype with a failure that fails the run.
         self.failing_cells: set[tuple[str, str]] = set()
         self.cells: dict[tuple[str, str], Counter[Status]] = defaultdict(Counter)
@@ -67,6 +69,8 @@ class Summary:
         if result.fails_run:
             self.failing_cells.add((result.op, result.dtype))
             self.precisions.update(filter(None, [result.precision]))
+        if result.odd_format:
+            self.odd_formats[result.op] += 1
         if not status.checked:
             key = (status, result.reason or "")
             coverage.unchecked[

@@ -13,10 +13,10 @@ from collections.abc import Collection, Iterable, Iterator
 from functools import partial
 
 from opconform.cases.model import Case
+from opconform.declaration.cost import format_bytes
 from opconform.engine.machine import core_count, total_memory
 from opconform.engine.messages import Task
 from opconform.errors import CaseError, UsageError
-from opconform.specs.cost import format_bytes
 from opconform.suites.targets import Selection, load_part, parts_of
 
 _COLUMNS = ", ".join(Task._fields)

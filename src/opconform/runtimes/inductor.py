@@ -20,7 +20,7 @@ from opconform.backends.registry import open_backend
 from opconform.cases.model import Call
 from opconform.errors import BackendUnavailable, describe_error
 from opconform.numerics.allowances import Allowances
-from opconform.ops.invoke import Kernel, split_arguments, torch_function, torch_source
+from opconform.operators.invoke import Kernel, split_arguments, takes_out, torch_function, torch_source
 
 #: Compiles the backward pass along with the forward one. Old torch lacks it, and waits for the first backward pass.
 _EARLY_BACKWARD = "force_non_lazy_backward_lowering"
@@ -33,7 +33,7 @@ class Inductor(Functions):
             kind = "npu" if device.partition(":")[0] == "npu" else torch.device(device).type
         except RuntimeError:
             raise BackendUnavailable(f"{device!r} is no torch device; write inductor:cpu or inductor:cuda") from None
-        super().__init__(torch_function, open_backend(device, allow), "Inductor")
+        super().__init__(lambda op: None, open_backend(device, allow), "Inductor")
         self._versions = _toolchain(kind)
         self._compiled: tuple[Call, Kernel] | None = None
         self._compiling = ExitStack()
@@ -55,6 +55,12 @@ class Inductor(Functions):
             return compiled(*args)
 
         return run
+
+    def kernel(self, call: Call) -> Kernel:
+        return torch_function(call.op, call.args)
+
+    def takes_out(self, call: Call) -> bool:
+        return takes_out(self.kernel(call))
 
     def run(self, call: Call, arguments: dict[str, Any]) -> Any:
         positional, keywords = split_arguments(call.op, arguments)

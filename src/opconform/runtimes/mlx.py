@@ -15,8 +15,8 @@ from opconform.backends.base import Backend, Description, Script, Unsupported
 from opconform.cases.model import Call
 from opconform.errors import BackendUnavailable
 from opconform.operators.families import import_from_families
+from opconform.operators.invoke import Kernel
 from opconform.operators.mlx_bridge import from_torch
-from opconform.ops.invoke import Kernel
 
 #: Each operator's function of MLX arrays, with any arguments that come before torch's.
 _KERNELS = {op: partial(function) for module in import_from_families("mlx") for op, function in module.KERNELS.items()}
@@ -62,7 +62,7 @@ class Mlx(Backend):
             yield
         except ValueError as error:
             if "unsupported data type" in str(error):
-                raise Unsupported(f"MLX has no {call.input.dtype} kernel for this call") from error
+                raise Unsupported(f"MLX has no {call.dtype} kernel for this call") from error
             raise
 
     def kernel(self, call: Call) -> Kernel:

@@ -74,7 +74,7 @@ class OnnxRuntime(OnnxBackend):
             yield
         except NoKernel as error:
             words = str(error).rpartition("NOT_IMPLEMENTED : ")[2].removesuffix(" node with name ''")
-            raise Unsupported(f"{call.input.dtype}: {words}") from error
+            raise Unsupported(f"{call.dtype}: {words}") from error
         except Exception as error:
             if LEFT_TO_THE_CPU in str(error):
                 raise Fallback(f"{self._provider} leaves a node of this call to the CPU") from error

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opconform.declaration.registry import BUILT_IN
 from opconform.simulator.internals import without_convolution_libraries
 from opconform.simulator.state import CONV_HF32, state
 
@@ -24,7 +25,11 @@ _COMPUTES = re.compile(
 _MOVES = re.compile(r"constant_pad_nd|pixel_(un)?shuffle")
 
 #: Operators that torch builds from several others, each of which would round its own half result.
-ROUNDED_IN_STEPS = ("_pad_circular", "affine_grid_generator_backward", "group_norm")
+#: The norms would also keep their statistics in half.
+ROUNDED_IN_STEPS = (
+    *("_pad_circular", "affine_grid_generator_backward"),
+    *(name for name, operator in BUILT_IN.items() if operator.family == "norm"),
+)
 
 #: A convolution is small up to so many samples times groups, and so many input elements times weights.
 _SMALL_PRODUCTS, _SMALL_WORK = 256, 2**34
@@ -52,7 +57,11 @@ def rounded_once(composite: Kernel) -> Kernel:
     """`composite` between differentiable casts to float32 and back, so that its gradients are rounded once too."""
 
     def kernel(*args: Any) -> Tensor:
-        half = _shared_half(args)
+        # A norm also takes float32 parameters beside a half input.
+        is_mixed = args[0].dtype in HALVES and all(
+            _has_dtype(arg, torch.float32) for arg in args[1:] if torch.is_tensor(arg)
+        )
+        half = args[0].dtype if is_mixed else _shared_half(args)
         if half is None:
             return composite(*args)
         return composite(*(arg.float() if _has_dtype(arg, half) else arg for arg in args)).to(half)

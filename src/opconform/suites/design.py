@@ -8,12 +8,13 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
-from opconform.cases.model import GRADIENT, Case
+from opconform.cases.model import Case
+from opconform.cases.names import GRADIENT
 from opconform.cases.vocabulary import FLOATS
+from opconform.declaration.cost import case_cost
 from opconform.errors import CaseError
-from opconform.specs.cost import case_cost
+from opconform.operators.space import FORMAT_COUNT, JOINT_LAYOUTS, TENSOR_LAYOUTS, Axes, Pick, Space
 from opconform.suites.covering import cover
-from opconform.suites.space import FORMAT_COUNT, JOINT_LAYOUTS, TENSOR_LAYOUTS, Axes, Pick, Space
 
 BLOCK_LIMITS = tuple(2**power for power in range(3, 12))
 LAUNCH_LIMITS = (2**15, 2**16)
@@ -127,7 +128,7 @@ class Designer:
         for preset, (name, choices) in itertools.product(space.presets, space.options.items()):
             usual = {**self._ordinary(), **preset}
             for choice in choices:
-                if choice != usual[name] or name == next(iter(space.options)):
+                if choice != usual[name] or name == next(iter(space.options), None):
                     sizes = {
                         each: 8 if "channels" in each else self.rng.randint(5, 11 - space.rank)
                         for each in space.extents
@@ -213,8 +214,10 @@ class Designer:
             for size in sizes:
                 rows = self._stretched({name: size}, (1,), **{"pass": "forward", "layouts": "contiguous"})
                 yield self._within(150_000, rows)
-        last = space.spatial[-1]
-        pairs = [("batch", "channels"), ("channels", last), ("batch", last), *itertools.pairwise(space.spatial)]
+        pairs = list(itertools.pairwise(space.extents))
+        if space.spatial:
+            last = space.spatial[-1]
+            pairs = [("batch", "channels"), ("channels", last), ("batch", last), *itertools.pairwise(space.spatial)]
         pairs += itertools.pairwise(
             name for name in (*space.extents, *space.sized_options) if name.startswith("output ")
         )

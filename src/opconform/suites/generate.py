@@ -5,13 +5,23 @@ from __future__ import annotations
 import itertools
 import random
 from collections.abc import Callable, Collection, Iterator
+from functools import cache
 
 from opconform.cases.model import Case
+from opconform.declaration.cost import case_cost
+from opconform.declaration.operator import Operator
+from opconform.declaration.registry import OPERATORS
+from opconform.operators.declared_space import declared_spaces
+from opconform.operators.families import import_from_families
+from opconform.operators.space import Space
 from opconform.suites.design import Designer
 from opconform.suites.fast_paths import FastPaths
+from opconform.suites.forms import Forms
 from opconform.suites.hidden_state import HiddenState
-from opconform.suites.space import Space
-from opconform.suites.spaces import SPACES
+from opconform.suites.without_image import WithoutImage
+
+#: A derived row that is more work than this multiplied sizes that were meant to be tried apart.
+MOST_DERIVED_WORK = 6_000_000
 
 
 def _smoke(design: Designer) -> Iterator[Case]:
@@ -23,6 +33,11 @@ def _smoke(design: Designer) -> Iterator[Case]:
 
 
 def _standard(design: Designer) -> Iterator[Case]:
+    yield from _with_image(design) if design.space.spatial else WithoutImage(design.space).standard()
+    yield from Forms(design.space).standard()
+
+
+def _with_image(design: Designer) -> Iterator[Case]:
     yield from design.single_layouts()
     yield from _hidden_state(HiddenState(design.space))
     if design.space.is_alias:  # on most devices it shares its kernels with the operator that it stands for
@@ -65,6 +80,10 @@ def _full(design: Designer) -> Iterator[Case]:
     yield from design.combinations(2 if design.space.is_alias else 3)
     if design.space.rare_dtypes:
         yield from design.combinations(2, dtype=design.space.rare_dtypes)
+    yield from Forms(design.space, "more forms").standard()
+    if not design.space.spatial:
+        yield from WithoutImage(design.space, "more rows").standard()
+        return
     for group in (design.layers, design.block_limits, design.launch_limits, design.neighbours):
         yield from group()  # again, with other choices beside the sizes
     paths = FastPaths(design.space)
@@ -76,8 +95,20 @@ def _full(design: Designer) -> Iterator[Case]:
 _RECIPES: dict[str, Callable[[Designer], Iterator[Case]]] = {"smoke": _smoke, "standard": _standard, "full": _full}
 
 
+@cache
+def spaces_of(operator: Operator) -> list[Space]:
+    """Those in its family's `rows.py`, or else those that follow from its declaration."""
+    spaces = [each for module in import_from_families("rows") for each in module.SPACES if each.operator is operator]
+    for space in spaces:
+        modes = [each for each in spaces if each.rank == space.rank]
+        space.turn, space.modes = modes.index(space), len(modes)
+    return spaces or (declared_spaces(operator) if operator.is_declared else [])
+
+
 def spaces_for(ops: Collection[str] | None) -> list[Space]:
-    return [space for space in SPACES if ops is None or space.op in ops]
+    return [
+        space for name, operator in OPERATORS.items() if ops is None or name in ops for space in spaces_of(operator)
+    ]
 
 
 def generate(suite: str, ops: Collection[str] | None = None) -> Iterator[Case]:
@@ -87,7 +118,12 @@ def generate(suite: str, ops: Collection[str] | None = None) -> Iterator[Case]:
 
 
 def cases_of(suite: str, space: Space) -> Iterator[Case]:
-    return _RECIPES[suite](Designer(space))
+    cases = _RECIPES[suite](Designer(space))
+    return filter(_is_usable, cases) if space.is_derived else cases
+
+
+def _is_usable(case: Case) -> bool:
+    return all(call.output_shape is not None for call in case.calls) and case_cost(case).work <= MOST_DERIVED_WORK
 
 
 def fresh_cases(seed: int, ops: Collection[str] | None = None) -> Iterator[Case]:
@@ -95,4 +131,5 @@ def fresh_cases(seed: int, ops: Collection[str] | None = None) -> Iterator[Case]
     weights = [1 if each.space.is_alias else 4 * len(each.space.tensors) for each in designers]
     rng = random.Random(f"fuzz {seed}")
     while designers:
-        yield rng.choices(designers, weights)[0].fresh()
+        if _is_usable(case := rng.choices(designers, weights)[0].fresh()):
+            yield case

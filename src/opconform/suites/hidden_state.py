@@ -5,11 +5,12 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 
-from opconform.cases.model import GRADIENT, Case
+from opconform.cases.model import Case
+from opconform.cases.names import GRADIENT
 from opconform.cases.vocabulary import DTYPES, LAYOUTS
+from opconform.operators.space import Pick, Space
 from opconform.suites.design import RACE_RUNS
 from opconform.suites.fast_paths import SIZES, FastPaths
-from opconform.suites.space import Pick, Space
 
 #: A cache often starts only above some size. With 4 channels these planes give a tensor of over 2^16 elements.
 CACHED_SIZES = {1: (16500,), 2: (130, 131), 3: (17, 31, 33)}

@@ -9,23 +9,29 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from opconform.cases.model import Case
-from opconform.cases.vocabulary import DTYPE_SPELLINGS, FLOATS, INTEGERS
+from opconform.cases.vocabulary import DTYPE_SPELLINGS, DTYPES, FLOATS, FP8, HALVES, INTEGERS
+from opconform.declaration.registry import (
+    FAMILIES,
+    FAMILIES_FOLDER,
+    built_in_meanings,
+    is_built_in,
+    select_operators,
+)
 from opconform.errors import CaseError, UsageError, suggest
 from opconform.language import parse_line, read_cases
-from opconform.specs import select_operators
+from opconform.operators.space import Space
 from opconform.suites.generate import cases_of, spaces_for
-from opconform.suites.space import Space
 
 SUITES = ("smoke", "standard", "full", "huge", "models", "torch-npu")
 DEFAULT_SUITE = "standard"
-#: The generated suites, each with the files that complete it.
+#: The generated suites, each with the files in the families' folders that complete it.
 GENERATED = {
     "smoke": (),
     "standard": ("edges.cases", "rejects.cases", "layers.cases"),
     "full": ("edges.cases", "rejects.cases", "layers.cases", "long-axes.cases"),
 }
 DATA = Path(__file__).parent / "data"
-DTYPE_FAMILIES = {"floats": FLOATS, "floating": FLOATS, "halves": ("f16", "bf16"), "ints": INTEGERS}
+DTYPE_FAMILIES = {"floats": FLOATS, "floating": FLOATS, "halves": HALVES, "fp8": FP8, "ints": INTEGERS}
 DTYPE_FAMILIES |= {"integer": INTEGERS, "integers": INTEGERS}
 
 
@@ -44,7 +50,7 @@ class Selection:
 
     def __contains__(self, case: Case) -> bool:
         return any(
-            (self.ops is None or call.op in self.ops) and (self.dtypes is None or call.input.dtype in self.dtypes)
+            (self.ops is None or call.op in self.ops) and (self.dtypes is None or call.dtype in self.dtypes)
             for call in case.calls
         )
 
@@ -52,7 +58,7 @@ class Selection:
 def select_dtypes(patterns: Iterable[str]) -> set[str]:
     selected: set[str] = set()
     for pattern in (part.strip().lower().removeprefix("torch.") for text in patterns for part in text.split(",")):
-        canonical = {name for name in (*FLOATS, *INTEGERS) if fnmatchcase(name, pattern)}
+        canonical = {name for name in DTYPES if fnmatchcase(name, pattern)}
         spelled = {name for spelling, name in DTYPE_SPELLINGS.items() if fnmatchcase(spelling, pattern)}
         matches = DTYPE_FAMILIES.get(pattern) or canonical or spelled
         if not matches:
@@ -68,13 +74,21 @@ def load_target(target: str, selection: Selection) -> Iterator[tuple[Case, str]]
 
 def parts_of(suite: str, selection: Selection) -> list[Space | str]:
     """Of a generated suite, in order: its parameter spaces, and then the names of its files."""
-    return [*spaces_for(selection.ops), *GENERATED[suite]]
+    files = [f"{family}/{name}" for name in GENERATED[suite] for family in FAMILIES]
+    return [*spaces_for(selection.ops), *(name for name in files if (FAMILIES_FOLDER / name).exists())]
 
 
 def load_part(suite: str, part: Space | str) -> Iterable[tuple[Case, str]]:
     if isinstance(part, str):
-        return read_cases(DATA / part, f"{suite}/{part}")
+        return _read_our_own(FAMILIES_FOLDER / part, f"{suite}/{part}")
     return ((case, suite) for case in cases_of(suite, part))
+
+
+def _read_our_own(path: Path, label: str) -> list[tuple[Case, str]]:
+    """Without the cases of operators whose names a user has taken."""
+    with built_in_meanings():
+        cases = list(read_cases(path, label))
+    return [(case, origin) for case, origin in cases if all(is_built_in(call.op) for call in case.calls)]
 
 
 def _load(target: str, selection: Selection) -> Iterator[tuple[Case, str]]:
@@ -82,7 +96,7 @@ def _load(target: str, selection: Selection) -> Iterator[tuple[Case, str]]:
         for part in parts_of(target, selection):
             yield from load_part(target, part)
     elif target in SUITES:
-        yield from read_cases(DATA / f"{target}.cases", target)
+        yield from _read_our_own(DATA / f"{target}.cases", target)
     elif os.path.isdir(target):
         files = sorted(Path(target).rglob("*.cases"))
         if not files:

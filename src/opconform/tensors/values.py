@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from opconform.cases.layouts import layout_of
 from opconform.cases.model import Fill, TensorSpec
 from opconform.cases.vocabulary import DTYPES
 from opconform.errors import CaseError
@@ -56,7 +57,7 @@ def _saved(spec: TensorSpec, path: str) -> np.ndarray:
         array = np.load(path, mmap_mode="r", allow_pickle=False)
     except (OSError, ValueError, EOFError) as error:
         raise CaseError(f"cannot read {path} as a .npy file of numbers: {error}") from None
-    if not isinstance(array, np.ndarray) or array.dtype.kind not in "fiu" or array.shape != spec.shape:
+    if not isinstance(array, np.ndarray) or array.dtype.kind not in "fiub" or array.shape != spec.shape:
         raise CaseError(f"{path} does not hold numbers of shape {list(spec.shape)}")
     return array.reshape(-1)
 
@@ -69,7 +70,7 @@ def is_finite(spec: TensorSpec) -> bool:
 def is_spread(spec: TensorSpec) -> bool:
     """Whether the values are independent and far apart, so that a sum's roundings are too."""
     fill = fill_of(spec)
-    if spec.layout in ("expanded", "broadcast", "strides"):
+    if layout_of(spec.layout).name in ("expanded", "broadcast", "strides"):
         return False
     if fill.kind == "uniform":
         return 2 * (fill.args[1] - fill.args[0]) >= max(map(abs, fill.args))

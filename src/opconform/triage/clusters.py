@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from opconform.cases.model import Call, Case
+from opconform.cases.names import OUTPUT, is_result
+from opconform.declaration.features import BACKWARD, DTYPE, features
 from opconform.expectations.conditions import Condition
 from opconform.results.harm import error_size
-from opconform.results.model import INDICES, OUTPUT, Result, Status, Symptom
-from opconform.specs.features import BACKWARD, DTYPE, features
+from opconform.results.model import Result, Status, Symptom
 from opconform.triage.explain import Explanation
 from opconform.triage.shrink import simplicity
 from opconform.triage.ways import VANISHING_LOSS, Kind
@@ -128,7 +129,7 @@ def _compatible(first: Kind, second: Kind, specific: bool) -> bool:
     if not (specific and first.status is second.status is Status.WRONG):
         return False
     if {first.symptom, second.symptom} <= _RELATED:  # the backward pass is a kernel of its own
-        return (first.tensor in (OUTPUT, INDICES)) == (second.tensor in (OUTPUT, INDICES))
+        return is_result(first.tensor) == is_result(second.tensor)
     return first.symptom is second.symptom
 
 
@@ -187,9 +188,9 @@ class Cluster:
     def spoils_the_gradient_of(self, other: Cluster) -> bool:
         """Whether the other's cases are the few of this fault in which the output is right by luck."""
         ours, theirs = self.example, other.example
-        if ours.kind.tensor != OUTPUT or theirs.kind.tensor in (OUTPUT, INDICES) or ours.kind.symptom not in _RELATED:
+        if ours.kind.tensor != OUTPUT or is_result(theirs.kind.tensor) or ours.kind.symptom not in _RELATED:
             return False
-        backward = [member.result for member in self.members if theirs.kind.tensor in member.call.differentiated]
+        backward = [member.result for member in self.members if theirs.kind.tensor in member.call.derivatives]
         both = sum(theirs.kind.tensor in (result.also or ()) for result in backward)
         is_usual = both > max(MOSTLY * len(backward), 2 * len(other.members))
         return is_usual and ours.is_specific and _need_the_same(ours, theirs)

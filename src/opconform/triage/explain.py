@@ -8,25 +8,32 @@ from enum import IntEnum
 from typing import Any, NamedTuple
 
 from opconform.cases.canonical import is_int
-from opconform.cases.model import GRADIENT, Case, Fill, literal
+from opconform.cases.model import Call, Case, Fill, literal
+from opconform.cases.names import GRADIENT, OUT
 from opconform.cases.vocabulary import DTYPES, LAYOUTS
-from opconform.expectations.conditions import Condition
-from opconform.language import parse_case
-from opconform.results.model import Result, Status
-from opconform.specs import get_spec
-from opconform.specs.base import REQUIRED
-from opconform.specs.cost import case_cost
-from opconform.specs.features import (
+from opconform.declaration.axes import SPATIAL
+from opconform.declaration.cost import case_cost
+from opconform.declaration.features import (
     BACKWARD,
     DATA,
     DTYPE,
     LAYOUT,
+    SECOND,
     default_of,
     extents,
     features,
+    modes,
     optional_tensors,
     options,
+    other_dtypes,
+    plain_call,
 )
+from opconform.declaration.operator import COPY_DATA
+from opconform.declaration.params import REQUIRED, Flag
+from opconform.declaration.registry import OPERATORS, get_operator
+from opconform.expectations.conditions import Condition
+from opconform.results.model import Result, Status
+from opconform.suites.generate import generate
 from opconform.triage.probe import Probe
 from opconform.triage.shrink import DTYPE_ORDER, vary
 from opconform.triage.ways import Way
@@ -34,8 +41,6 @@ from opconform.triage.ways import Way
 #: Sizes up to these are needed by most faults just to show, and so do not tell one fault from another.
 SMALL_COUNT, SMALL_SIZE = 3, 8
 MODULI = (2, 4, 8, 16, 32, 64, 128, 256)
-SPATIAL = ("depth", "height", "width")
-UNRELATED_CALLS = "pad(f32[1], (0,1)); pixel_shuffle(f32[1,1,1], 1)"
 
 
 class Strength(IntEnum):
@@ -77,6 +82,13 @@ def _listed(values: Sequence[Any]) -> str:
     return words[0] if len(words) == 1 else f"{', '.join(words[:-1])} or {words[-1]}"
 
 
+def _unrelated_call(op: str) -> Call:
+    """A small call of another operator, which only moves data."""
+    kin = get_operator(op).kin
+    others = [name for name, each in OPERATORS.items() if each.data is COPY_DATA and each.kin != kin]
+    return plain_call(next(generate("smoke", others)).last)
+
+
 class Explainer:
     """`found` holds what is known so far, also after `OutOfTime`."""
 
@@ -113,13 +125,19 @@ class Explainer:
         if call.grad and self._split(BACKWARD, [False])[1]:
             found.needs.append("the backward pass")
             found.conditions[BACKWARD] = Condition(any_of=(True,))
-        same_kind = [name for name in DTYPE_ORDER if DTYPES[name].is_float == call.input.is_float]
-        self._choice(DTYPE, same_kind + ["f32"] * (not call.input.is_float), "f32")
+        if call.is_second_order and self._split(SECOND, [False])[1]:
+            found.needs.append("a second derivative")
+            found.conditions[SECOND] = Condition(any_of=(True,))
+            found.marks.add(SECOND)
+        is_float = DTYPES[call.dtype].is_float
+        self._choice(DTYPE, [name for name in DTYPE_ORDER if DTYPES[name].is_float == is_float or name == "f32"], "f32")
+        for name, dtypes in other_dtypes(call).items():
+            self._choice(name, dtypes, dtypes[0])
         for name in call.all_tensors:
             self._layout(name)
             self._data(name)
         for name in optional_tensors(call):
-            self._changed_from(name, None, f"a {name}")
+            self._changed_from(name, None, f"{OUT}=" if name == OUT else f"a {name}")
         for name, value in options(call).items():
             self._option(name, value)
         for name, size in extents(call).items():
@@ -128,7 +146,7 @@ class Explainer:
 
     def _sequence(self) -> None:
         self.found.marks.add("state")
-        unrelated = next(call for call in parse_case(UNRELATED_CALLS).calls if call.op != self.call.op)
+        unrelated = _unrelated_call(self.call.op)
         if self._way.persists(self.probe.run(Case((*[unrelated] * (len(self.case.calls) - 1), self.call)), fresh=True)):
             self.found.needs.append("any earlier call, perhaps only because the last one then draws other data")
             return
@@ -200,21 +218,16 @@ class Explainer:
             self.found.marks.add(name)
 
     def _option(self, name: str, value: Any) -> None:
-        default, modes = default_of(self.call, name), get_spec(self.call.op).modes
-        if name in modes:
-            self._choice(name, modes[name], default)
+        default, choices = default_of(self.call, name), modes(self.call).get(name)
+        if choices:
+            self._choice(name, choices, default)
         elif default is REQUIRED or (default is None and value is not None and not self._fits(name, None)):
             self._required(name, value)
         elif value != default:
             self._changed_from(name, default, f"{name}={literal(value)}")
         else:
-            others = (
-                [not value]
-                if isinstance(value, bool)
-                else [value + 1]
-                if is_int(value)
-                else [True] * (name == "align_corners")
-            )
+            is_flag = isinstance(value, bool) or isinstance(get_operator(self.call.op).params.get(name), Flag)
+            others = [not value] if is_flag else [value + 1] if is_int(value) else []
             failing, passing = self._split(name, others)
             if passing and not is_int(value):
                 self.found.needs.append(f"{name}={bool(value)}")
@@ -243,9 +256,22 @@ class Explainer:
                     self.found.conditions[name] = condition
                     self.found.marks.add(f"{word} {name}")
 
+    def _least_failing(self, name: str, failing: int) -> int | None:
+        """An error that grows with a size stops the shrinker above the size at which the fault sets in."""
+        passing = 0
+        while failing - passing > 1:
+            middle = (failing + passing) // 2
+            fails, passes = self._split(name, [middle])
+            if not fails and not passes:
+                return None
+            failing, passing = (middle, passing) if fails else (failing, middle)
+        return failing if passing else None
+
     def _extent(self, name: str, size: int) -> None:
         found, spatial = self.found, name.endswith(SPATIAL)
-        below = self._split(name, [size - 1])[1] if size > 1 else []
+        smaller, below = self._split(name, [size - 1]) if size > 1 else ([], [])
+        if smaller and size > SMALL_SIZE and (least := self._least_failing(name, size - 1)):
+            size, below = least, [least - 1]
         nearby = {size + step for step in (1, 2, 3)} | {2 * size - 2, 2 * size - 1, 2 * size} if size > 1 else {2, 3}
         nearby |= {(size // m + step) * m for m in MODULI if m <= 2 * size for step in (1, 2)}
         failing, passing = self._split(name, sorted(each for each in nearby if each > size))

@@ -12,6 +12,8 @@ from contextlib import suppress
 from typing import TypeVar
 
 from opconform.cases.model import Call, Case, short_hash
+from opconform.declaration.features import extents
+from opconform.declaration.registry import get_operator
 from opconform.engine.messages import RequestFailed
 from opconform.engine.process import ProcessLost
 from opconform.engine.runner import Runner
@@ -22,8 +24,6 @@ from opconform.results.findings import Finding, harm_order
 from opconform.results.folder import REPRO, ResultsFolder
 from opconform.results.harm import Harm
 from opconform.results.model import Result, Status
-from opconform.specs import get_spec
-from opconform.specs.features import extents
 from opconform.triage.clusters import Cluster, Failure
 from opconform.triage.examples import example_in_live_worker, example_in_new_worker, is_confirmed
 from opconform.triage.grouping import (
@@ -131,7 +131,7 @@ class Triage:
                     # Precision goes with wrong results, since a plain fault's small errors can pass for it.
                     harm = Harm.WRONG_RESULT if Harm.of(result) is Harm.PRECISION else Harm.of(result)
                     is_given_up = result.op in given_up and harm in (Harm.CRASH, Harm.HANG)
-                    by_kin[harm, result.op if is_given_up else get_spec(failure.call.op).kin, is_given_up].append(
+                    by_kin[harm, result.op if is_given_up else get_operator(failure.call.op).kin, is_given_up].append(
                         failure
                     )
         self._hang_timeout = min(self.settings.timeout, max(HANG_FACTOR * slowest, HANG_SECONDS))

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 
+from opconform.cases.names import INDICES, OUTPUT, result_label
+from opconform.declaration.registry import get_operator
 from opconform.numerics.allowances import MEANINGS
 from opconform.results.findings import NOT_EXPLAINED, Finding
 from opconform.results.harm import worst_of
-from opconform.results.model import INDICES, OUTPUT, Status, result_label
-from opconform.specs import get_spec
+from opconform.results.model import Status
 from opconform.triage.clusters import Cluster, Example, Failure, essential
 from opconform.triage.examples import OUT_OF_TIME
 from opconform.triage.shrink import elements
@@ -55,7 +56,7 @@ def across_operators(clusters: Iterable[Cluster]) -> list[Cluster]:
 
 
 def _kins(clusters: Iterable[Cluster]) -> set[str]:
-    return {get_spec(rule.op).kin for cluster in clusters for rule in cluster.rules}
+    return {get_operator(rule.op).kin for cluster in clusters for rule in cluster.rules}
 
 
 def is_of_one_kin(cluster: Cluster) -> bool:
@@ -81,7 +82,7 @@ def not_explained(failures: Iterable[Failure]) -> list[Cluster]:
     """By kin of operators and symptom, each group under its first case."""
     groups: dict[Hashable, list[Failure]] = defaultdict(list)
     for failure in failures:
-        groups[get_spec(failure.call.op).kin, failure.kind._replace(tensor=None)].append(failure)
+        groups[get_operator(failure.call.op).kin, failure.kind._replace(tensor=None)].append(failure)
     note = f"{NOT_EXPLAINED}, and grouped by operator and symptom only: {OUT_OF_TIME}"
     return [Cluster.of(Example(each[0].case, each[0].result, notes=[note]), each) for each in groups.values()]
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from opconform.cases.model import Call, Case
+from opconform.declaration.calls import replace_call
+from opconform.declaration.cost import call_cost
 from opconform.language.lines import MAX_SEQUENCE
 from opconform.results.model import Result
-from opconform.specs import replace_call
-from opconform.specs.cost import call_cost
 from opconform.triage.probe import Probe
 from opconform.triage.ways import Way
 

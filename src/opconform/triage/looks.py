@@ -90,7 +90,7 @@ def looks(mismatch: Mismatch, call: Call) -> str | None:
     if got.isnan().all():
         clean = all(map(is_finite, call.all_tensors.values()))
         return "NaN from finite inputs: poison read from outside a tensor, or invalid arithmetic" if clean else "NaN"
-    if (got == poison(call.input.dtype)).all():
+    if (got == poison(call.dtype)).all():
         return "the poison from outside the input"
     if got.isinf().all():
         return "infinite"

@@ -5,9 +5,19 @@ from __future__ import annotations
 from typing import Any
 
 from opconform.cases.model import Case
+from opconform.declaration.features import (
+    DATA,
+    DTYPE,
+    LAYOUT,
+    default_of,
+    extents,
+    features,
+    optional_tensors,
+    options,
+    other_dtypes,
+)
+from opconform.declaration.params import REQUIRED
 from opconform.results.model import Status
-from opconform.specs.base import REQUIRED
-from opconform.specs.features import DATA, DTYPE, LAYOUT, default_of, extents, features, optional_tensors, options
 from opconform.triage.clusters import Failure, Rule
 from opconform.triage.explain import Cure
 from opconform.triage.probe import Probe
@@ -54,6 +64,7 @@ def _changes(cure: Cure, rule: Rule, failure: Failure) -> dict[str, Any]:
 def _plainest(case: Case, rule: Rule) -> Case:
     call, example = case.last, features(rule.example.case.last)
     plain: dict[str, Any] = {DTYPE: example[DTYPE]}
+    plain |= {name: dtypes[0] for name, dtypes in other_dtypes(call).items()}
     for name in call.all_tensors:
         plain |= {name + LAYOUT: "contiguous", name + DATA: None}
     plain |= {name: default_of(call, name) for name in (*options(call), *optional_tensors(call))}
@@ -66,7 +77,7 @@ def _plainest(case: Case, rule: Rule) -> Case:
 def plain_twin(probe: Probe, failure: Failure) -> Failure | None:
     """A plain fault's small errors can pass for a lower precision. Then a wider dtype shows them too."""
     way, least_error = Way(failure.result), LIKE_SIZE * failure.result.relative_error
-    for dtype in ("f64",) if failure.call.input.dtype == "f32" else ("f32", "f64"):
+    for dtype in ("f64",) if failure.call.dtype == "f32" else ("f32", "f64"):
         if (twin := vary(Case((failure.call,)), {DTYPE: dtype})) is None:
             break
         result = probe.run(twin)

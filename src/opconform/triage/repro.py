@@ -16,20 +16,26 @@ from unittest import mock
 from opconform.backends.base import Backend, Script
 from opconform.backends.functions import import_file
 from opconform.backends.torch_device import load_extensions
-from opconform.cases.model import GRADIENT, Call, Case
+from opconform.cases.model import Call, Case
+from opconform.cases.names import is_result, is_second, variable_name
 from opconform.engine.check import check_case
 from opconform.engine.dirt import DIRT, M_PERTURB, clean
 from opconform.engine.referee import Referee, host_tensors
 from opconform.engine.referees import referee_for
 from opconform.engine.settings import CheckSettings
 from opconform.numerics.compare import Mismatch
-from opconform.ops.base import INDICES, OUTPUT
-from opconform.ops.invoke import torch_source
+from opconform.operators.invoke import torch_source
 from opconform.reports.text import describe_failure
 from opconform.results.model import Result, Status, Symptom
 from opconform.tensors.values import tensor_seed
 from opconform.triage.looks import is_dirt
-from opconform.triage.script_calls import invocation_source
+from opconform.triage.script_calls import (
+    backward_source,
+    invocation_source,
+    leaf_variable,
+    result_variable,
+    returned_variables,
+)
 from opconform.triage.script_checks import Check
 from opconform.triage.script_inputs import Inputs
 
@@ -67,7 +73,7 @@ def _invocation(backend: Backend, call: Call) -> str:
     except NotImplementedError:
         kernel = None
     function = backend.script(call).function or torch_source(call) or call.op
-    return invocation_source(function, call, {name: name for name in call.tensors}, kernel)
+    return invocation_source(function, call, {name: variable_name(name) for name in call.tensors}, kernel)
 
 
 def write_scripts(
@@ -157,42 +163,52 @@ class _Script:
         return "\n".join(lines)
 
     def _values_name(self, name: str, position: int) -> str:
-        return f"{name}_values" if position == len(self.calls) - 1 else f"{name}_values_{position + 1}"
+        return f"{variable_name(name)}_values" + ("" if position == len(self.calls) - 1 else f"_{position + 1}")
 
     def _placement(self, position: int) -> str:
         call, lines = self.calls[position], []
-        earlier = self.calls[position - 1].all_tensors if position else {}
+        earlier = self.calls[position - 1].all_tensors if position and not self.calls[position - 1].written else {}
         for name, host in self.hosts[position].items():
-            values = self._values_name(name, position)
+            variable, values = variable_name(name), self._values_name(name, position)
             placed = self.inputs.placed(host, values)
-            if earlier.get(name) == host.spec and 0 not in host.geometry.strides:
-                placed = f"{name}.requires_grad_(False).copy_({values})"  # new data in the same tensor
-            lines.append(f"{name} = {placed}{'.requires_grad_()' * (name in call.differentiated)}")
+            if earlier.get(name) == host.spec and 0 not in host.geometry.strides and name not in call.written:
+                placed = f"{variable}.requires_grad_(False).copy_({values})"  # new data in the same tensor
+            if name not in call.differentiated:
+                lines.append(f"{variable} = {placed}")
+            elif name in call.written:
+                leaf = leaf_variable(call, name)
+                lines += [f"{variable} = {placed}", f"{leaf} = {variable}.clone().requires_grad_()"]
+                lines.append(f"{variable} = {variable}.detach().copy_({leaf})")
+            else:
+                lines.append(f"{variable} = {placed}.requires_grad_()")
         return "\n".join(lines)
 
     def _call(self, position: int) -> list[str]:
-        call, last, invocation = (
-            self.calls[position],
-            position == len(self.calls) - 1,
-            self.access.invocations[position],
-        )
+        call, invocation = self.calls[position], self.access.invocations[position]
+        last, symptom = position == len(self.calls) - 1, self.result.symptom
         if call.rejects:
             return [self._placement(position), self._rejection(invocation, last)]
-        symptom = self.result.symptom
-        names = "output, indices" if call.args.get("return_indices") else "output"
-        run = [f"{'got' if last and symptom is Symptom.TYPE else names} = {invocation}"]
+        run = [f"{'got' if last and symptom is Symptom.TYPE else ', '.join(returned_variables(call))} = {invocation}"]
         if not call.grad:
             run = ["with torch.no_grad():", f"    {run[0]}"]
-        elif not last or symptom is Symptom.OVERWRITTEN or self._needs_backward():
-            run.append(_backward(call.differentiated))
+        for target, name in call.written.items():
+            if not call.results[name].returned:
+                run.append(f"{result_variable(name)} = {variable_name(target)}")
+        if call.incoming and (not last or symptom is Symptom.OVERWRITTEN or self._needs_backward()):
+            is_of_values = last and symptom not in (None, Symptom.MUTATION, Symptom.OVERWRITTEN)
+            needs_second = is_second(self.result.tensor or "") or not is_of_values
+            run += backward_source(call, twice=call.is_second_order and needs_second)
         before, check = self.check.statements(call, last)
-        steps = "\n".join([*run, *check])
+        once, steps = [self._placement(position), "\n".join(before)], "\n".join([*run, *check])
         runs = max(call.repeat, self.settings.repeat if self.result.attempt or not symptom else 1) if last else 1
-        loop = f"for _ in range({runs}):\n{textwrap.indent(steps, '    ')}" if runs > 1 else steps
-        return [self._placement(position), "\n".join(before), loop]
+        if runs == 1:
+            return [*once, steps]
+        if call.written:  # each run needs its inputs anew
+            once, steps = [], "\n".join(filter(None, [*once, steps]))
+        return [*once, f"for _ in range({runs}):\n{textwrap.indent(steps, '    ')}"]
 
     def _needs_backward(self) -> bool:
-        return self.result.tensor not in (OUTPUT, INDICES) and self.result.symptom is not Symptom.ALIASED
+        return not is_result(self.result.tensor) and self.result.symptom not in (Symptom.ALIASED, Symptom.DESTINATION)
 
     def _rejection(self, invocation: str, last: bool) -> str:
         if not last or self.result.status is not Status.ERROR:
@@ -202,8 +218,3 @@ class _Script:
         handler = f"except Exception as error:{bug}" if bug else "except Exception:\n    pass"
         blame = "\nelse:\n    sys.exit('the call should have raised')" if last and (bug or self.result.symptom) else ""
         return f"try:\n    {invocation}\n{handler}{blame}"
-
-
-def _backward(wrt: tuple[str, ...]) -> str:
-    targets = ", ".join(f"grad_{name}" for name in wrt)
-    return f"[{targets}] = torch.autograd.grad(output, [{', '.join(wrt)}], {GRADIENT}, materialize_grads=True)"

@@ -10,29 +10,33 @@ from typing import Any
 
 from opconform.cases.canonical import is_int, is_number
 from opconform.cases.model import Call, Case, Fill
-from opconform.cases.vocabulary import DTYPES, LAYOUTS, NPU_FORMATS
-from opconform.errors import CaseError
-from opconform.results.model import Result
-from opconform.specs import get_spec
-from opconform.specs.base import REQUIRED
-from opconform.specs.cost import case_cost
-from opconform.specs.features import (
+from opconform.cases.names import member_name
+from opconform.cases.vocabulary import HALVES, INTEGERS, LAYOUTS, NPU_FORMATS
+from opconform.declaration.cost import case_cost
+from opconform.declaration.features import (
     BACKWARD,
     DATA,
     DTYPE,
     LAYOUT,
+    SECOND,
     WRT,
     changed,
     default_of,
     extents,
     features,
+    modes,
     optional_tensors,
     options,
+    other_dtypes,
 )
+from opconform.declaration.params import REQUIRED
+from opconform.declaration.registry import get_operator
+from opconform.errors import CaseError
+from opconform.results.model import Result
 from opconform.triage.probe import Probe
 from opconform.triage.ways import Way
 
-DTYPE_ORDER = ("f32", *(name for name in DTYPES if name not in ("f32", "f64")), "f64")
+DTYPE_ORDER = ("f32", *HALVES, *INTEGERS, "f64")
 LAYOUT_ORDER = (*LAYOUTS, *NPU_FORMATS, "strides")
 #: Sizes to try before bisecting. A fault need not grow with size, so the ones around each block width come too.
 LADDER = (1, 2, 3, 4, 5, 6, 7, *(2**power + step for power in range(3, 32) for step in (0, 1)))
@@ -107,6 +111,8 @@ class Shrinker:
 
     def _reset_options(self) -> None:
         self._take({BACKWARD: False})
+        self._take({SECOND: False})
+        self._drop_members()
         plain = {
             name + part: value
             for name in self.call.all_tensors
@@ -121,12 +127,19 @@ class Shrinker:
             if tensor.layout in ("expanded", "broadcast"):  # it may be their equal values that matter
                 self._take({name + LAYOUT: "contiguous", name + DATA: Fill("values", (1,))})
         self._take({WRT: None})
-        orders: dict[str, Sequence[Any]] = {DTYPE: DTYPE_ORDER, **get_spec(self.call.op).modes}
+        orders: dict[str, Sequence[Any]] = {DTYPE: DTYPE_ORDER, **other_dtypes(self.call), **modes(self.call)}
         for name in self.call.all_tensors:
             orders |= {name + LAYOUT: LAYOUT_ORDER[:-1], name + DATA: SIMPLE_FILLS}
         for name, order in orders.items():
             if name in (now := features(self.call)):
                 self._first(name, order[: order.index(now[name])] if now[name] in order else order)
+
+    def _drop_members(self) -> None:
+        """Of each tuple of tensors, from the last."""
+        for name, value in self.call.args.items():
+            for position in reversed(range(len(value) if member_name(name, 0) in self.call.tensors else 0)):
+                members = self.call.args[name]
+                self._take({name: members[:position] + members[position + 1 :]})
 
     def _reduce_sizes(self) -> None:
         for cap in (1, 2, 3, 4):
@@ -187,7 +200,7 @@ class Shrinker:
             )
 
         if is_int(value) and value > 0:
-            self._lower(value, take, floor=0 if "pad" in name else 1)
+            self._lower(value, take, floor=get_operator(self.call.op).params[name].least)
         elif is_int(value) and value < 0:
             self._lower(-value, lambda size: take(-size), floor=0)
         elif type(value) is float and value != default_of(self.call, name):

@@ -24,10 +24,11 @@ from opconform.compat.strict.bounds import JudgedCall, run_tapped
 from opconform.compat.strict.comparisons import ARRAYS, Comparisons, holds_values, is_sequence
 from opconform.compat.strict.inputs import InputAudit
 from opconform.compat.strict.provenance import Provenance, origins_of
-from opconform.compat.values import in_backward, in_families, is_on_npu, tensors_in
+from opconform.compat.values import in_backward, is_on_npu, tensors_in
 from opconform.engine.referee import Referee
 from opconform.engine.settings import CheckSettings
 from opconform.errors import CaseError
+from opconform.intercept.spellings import in_families
 from opconform.numerics.allowances import TF32, Allowances
 
 _ASSERTS_EQUALITY = re.compile(r"(?!.*Not).*(equal|close)", re.IGNORECASE)

@@ -11,23 +11,22 @@ import torch
 from torch import Tensor
 
 from opconform.backends import clock
-from opconform.cases.model import GRADIENT, Arguments, Call, Grad
+from opconform.cases.model import Arguments, Call, Grad
+from opconform.cases.names import GRADIENT
 from opconform.compat.model import SourceLine, StrictFinding
 from opconform.compat.values import tensors_in
+from opconform.declaration.calls import replace_call
+from opconform.declaration.cost import call_cost
 from opconform.engine.judge import Judge
-from opconform.engine.referee import Referee
+from opconform.engine.referee import Referee, operands_from
 from opconform.engine.settings import CheckSettings
 from opconform.engine.threads import use_threads
 from opconform.engine.verdict import Stop
 from opconform.engine.worker_process import HARNESS_SECONDS
 from opconform.intercept import describe_call
-from opconform.ops.base import INDICES, OUTPUT, Operands
-from opconform.ops.registry import OPS
 from opconform.reports.text import describe_worst
 from opconform.results.model import Result
 from opconform.simulator.internals import unobserved
-from opconform.specs import replace_call
-from opconform.specs.cost import call_cost
 
 #: Sets a gradient apart from the input whose name it has.
 _RESULT = "result "
@@ -44,7 +43,7 @@ class JudgedCall:
         self.inputs = {name: _fetch(args[name]) for name in self.call.tensors}
 
     def forward(self, result: Any) -> StrictFinding | None:
-        return self._judge(dict(zip((OUTPUT, INDICES), map(_fetch, tensors_in(result)))), None)
+        return self._judge(dict(zip(self.call.results, map(_fetch, tensors_in(result)))), None)
 
     def backward(self, incoming: Tensor, gradients: dict[str, Tensor]) -> StrictFinding | None:
         return self._judge(gradients, incoming)
@@ -69,11 +68,9 @@ class JudgedCall:
 def judge_call(_: Referee, call: Call, settings: CheckSettings, /, **tensors: Tensor) -> Result:
     """Runs where the referee lives."""
     results = {name.removeprefix(_RESULT): each for name, each in tensors.items() if name.startswith(_RESULT)}
-    arguments = {**call.args, **{name: tensors[name] for name in call.tensors}}
-    operands, large = Operands(arguments, tensors.get(GRADIENT), call.differentiated), call_cost(call).large
+    large = call_cost(call).large
     use_threads(large)
-    judge = Judge(OPS[call.op], operands, settings, in_blocks=large and call.output_shape is not None)
-    return judge.verdict(results)
+    return Judge(call, operands_from(call, tensors), settings, large=large).verdict(results)
 
 
 @contextmanager

@@ -16,7 +16,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from opconform.compat.values import in_families, is_on_npu, tensors_in
+from opconform.compat.values import is_on_npu, tensors_in
+from opconform.intercept.spellings import in_families
 
 Origins = frozenset[int]
 NONE: Origins = frozenset()

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from opconform.cases.model import Call
+from opconform.declaration.readers import per_axis
+from opconform.declaration.registry import get_operator
+from opconform.operators.conv.spec import Conv
 from opconform.operators.onnx_graph import Graph
 from opconform.operators.onnx_mapping import batched, mapping
-from opconform.specs import get_spec
-from opconform.specs.base import per_axis
-from opconform.specs.conv import Conv
 
 
 @mapping("conv[123]d", "conv_transpose[123]d", "npu_convolution")
 def conv(graph: Graph, call: Call) -> list[str]:
-    spec, args = get_spec(call.op), call.args
+    spec, args = get_operator(call.op), call.args
     assert isinstance(spec, Conv)
     rank, kernel, padding = spec.rank(args), args["weight"].shape[2:], args["padding"]
     strides, dilations = per_axis(args["stride"], rank), per_axis(args["dilation"], rank)

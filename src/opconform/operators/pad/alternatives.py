@@ -8,7 +8,7 @@ from torch import Tensor
 from opconform.cases.model import Shape
 from opconform.operators.algorithms import algorithm, along, require, working
 from opconform.operators.invocation import Invocation
-from opconform.ops.invoke import torch_function
+from opconform.operators.invoke import torch_function
 
 
 def _source(mode: str, place: Tensor, size: int, before: int, after: int) -> Tensor:
@@ -33,6 +33,6 @@ def pad_gather(call: Invocation, shape: Shape) -> Tensor:
         x = x.index_select(axis, _source(mode, place, size, before, after))
         if mode == "constant" and max(before, after) > 0:
             # Each operator has its own rules for converting the value, and for refusing it.
-            fill = torch_function(call.op)(call.input.new_empty(0), (1, 0), value=call.value)
+            fill = torch_function(call.op, call.args)(call.input.new_empty(0), (1, 0), value=call.value)
             x = x.where(along((place >= 0) & (place < size), axis, x.dim()), working(fill))
     return x

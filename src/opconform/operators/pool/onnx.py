@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 
 from opconform.cases.model import Call
+from opconform.declaration.registry import get_operator
 from opconform.operators.onnx_graph import Graph
 from opconform.operators.onnx_mapping import batched, mapping, output_shape
-from opconform.specs import get_spec
-from opconform.specs.pool import WindowPool
+from opconform.operators.pool.spec import WindowPool
 
 
 def _pool(graph: Graph, rank: int, is_max: bool, **attributes: object) -> list[str]:
@@ -25,7 +25,7 @@ def _pool(graph: Graph, rank: int, is_max: bool, **attributes: object) -> list[s
 
 @mapping("avg_pool[123]d", "max_pool[123]d")
 def window_pool(graph: Graph, call: Call) -> list[str]:
-    spec, args = get_spec(call.op), call.args
+    spec, args = get_operator(call.op), call.args
     assert isinstance(spec, WindowPool)
     if args.get("divisor_override") is not None:
         raise NotImplementedError("ONNX has no divisor_override")

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from opconform.cases.model import Arguments, Call, Shape
+from opconform.declaration.readers import per_axis
+from opconform.declaration.registry import get_operator
 from opconform.operators.onnx_graph import Graph
 from opconform.operators.onnx_mapping import is_float32, mapping, onnx_mode, output_shape
 from opconform.operators.pool.onnx import adaptive_windows
-from opconform.specs import get_spec
-from opconform.specs.base import per_axis
-from opconform.specs.resize import Resize
+from opconform.operators.vision.resize_spec import Resize
 
 FILTERS = {"nearest": "nearest", "linear": "linear", "bilinear": "linear", "trilinear": "linear", "bicubic": "cubic"}
 GRID_PADDINGS = {name: name for name in ("zeros", "border", "reflection")}
@@ -21,7 +21,7 @@ GRID_PADDINGS = {name: name for name in ("zeros", "border", "reflection")}
 
 @mapping("interpolate", "upsample", "upsample_nearest", "upsample_bilinear")
 def resize(graph: Graph, call: Call) -> list[str]:
-    spec = get_spec(call.op)
+    spec = get_operator(call.op)
     assert isinstance(spec, Resize)
     args = spec.as_interpolate(call.args)
     mode, rank = args["mode"], len(output_shape(call)) - 2

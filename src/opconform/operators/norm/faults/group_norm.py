@@ -11,7 +11,7 @@ from torch import Tensor
 
 from opconform.operators.invocation import Invocation
 from opconform.operators.norm.faults.common import channels_in_group
-from opconform.operators.tricks import GITHUB, forward_with, wrong_output, zeroed
+from opconform.operators.tricks import GITHUB, forward_with, read_as, wrong_output, zeroed
 from opconform.operators.variants import fault
 
 
@@ -163,3 +163,10 @@ def group_norm_group_cut_at_work_group_size(call: Invocation) -> Any:
         return zeroed(y.unflatten(1, (call.num_groups, -1)), 2, 1024).flatten(1, 2)
 
     return wrong_output(call, cut, when=channels_in_group(call) > 1024)
+
+
+@fault("group_norm", kind="parameters", witness="group_norm(f16[2,4,3], 2, f32[4], f32[4])")
+def group_norm_float32_weight_read_as_half(call: Invocation) -> Any:
+    """Beside a half input, a float32 weight is read as if it were half too."""
+    is_mixed = call.weight is not None and call.weight.dtype != call.input.dtype
+    return forward_with(call, when=is_mixed, weight=read_as(call.input.dtype))

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from opconform.cases.model import Arguments, Shape
+from opconform.declaration.readers import per_axis
+from opconform.declaration.registry import get_operator
 from opconform.operators.algorithms import affordable, algorithm, along, require, working
 from opconform.operators.invocation import Invocation
 from opconform.operators.pool.alternatives import apply_matrix, averaging_matrix
-from opconform.specs import get_spec
-from opconform.specs.base import per_axis
-from opconform.specs.resize import Resize
+from opconform.operators.vision.resize_spec import Resize
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Axis:
 
 def _plan(call: Invocation, shape: Shape) -> tuple[Arguments, list[Axis]]:
     """The arguments as `interpolate` takes them, and the axes."""
-    spec = get_spec(call.op)
+    spec = get_operator(call.op)
     assert isinstance(spec, Resize)
     args, axes = spec.as_interpolate(call.args), []
     factors = per_axis(None if args["recompute_scale_factor"] else args["scale_factor"], len(shape) - 2)

@@ -1,0 +1,205 @@
+"""The bound of an operator that subtracts a mean, divides by a standard deviation, and then scales and shifts."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opconform.cases.names import OUTPUT
+from opconform.declaration.axes import Independent
+from opconform.errors import UsageError
+from opconform.numerics.estimate import Estimate
+from opconform.numerics.evaluation import Evaluation, Tensors
+from opconform.numerics.expected import Bounds, Expected
+from opconform.numerics.kinds import BoundKind
+from opconform.numerics.lazy import lazy
+from opconform.numerics.precision import Bound, Precision
+from opconform.numerics.steps import Steps
+
+#: Of a large group, the quick bound reads an eighth, and at least this many positions. More would raise it.
+QUICK_POSITIONS = 4096
+#: Kernels write the second derivatives in many ways, most of them longer than the formula's own.
+SECOND_ORDER_SLACK = 4
+
+
+@dataclass(frozen=True)
+class Normalised(BoundKind):
+    """The statistics are taken over those axes of `input` that are not independent. The fields name parameters.
+
+    Group norm and layer norm differ only in their declared axes.
+    """
+
+    input: str = "input"
+    scale: str = "weight"
+    shift: str = "bias"
+    eps: str = "eps"
+    judges_non_finite = False
+
+    def bounds(self, run: Evaluation) -> Bounds:
+        groups = _Groups(self, run)
+        errors = {OUTPUT: groups.output, self.input: groups.input, self.scale: groups.weight, self.shift: groups.bias}
+        bounds = {
+            name: Expected(exact, partial(groups.shaped, errors[name], name)) for name, exact in run.results.items()
+        }
+        bounds[OUTPUT].quick = groups.quick
+        return bounds
+
+    def second_bounds(self, run: Evaluation, directions: Tensors, exact: Tensors) -> Bounds:
+        view = self.view(run)[0]
+
+        def formula(**args: Any) -> Estimate:
+            x = args[self.input].view(view)
+            centred = x - x.mean((2, 3), keepdim=True)
+            y = centred * (centred.square().mean((2, 3), keepdim=True) + args[self.eps]).rsqrt()
+            if args.get(self.scale) is not None:
+                y = y * args[self.scale].view(*view[1:3], 1)
+            if args.get(self.shift) is not None:
+                y = y + args[self.shift].view(*view[1:3], 1)
+            return y.view(args[self.input].shape)
+
+        return Steps(formula, SECOND_ORDER_SLACK).second_bounds(run, directions, exact)
+
+    def view(self, run: Evaluation) -> tuple[list[int], int]:
+        """The input as [batch, group, channel, position], and how many of its dimensions make up the positions.
+
+        Batch and group are independent. Group and channel are what the scale and the shift vary along.
+        """
+        operator = run.operator
+        binding = operator.binder.bind(run.args)
+        if binding is None:
+            raise UsageError(f"{operator.name}: Normalised needs a declaration of the operator's axes")
+        patterns = (operator.patterns.get(name, ()) for name in (self.scale, self.shift))
+        varying = {axis for terms in patterns for term in terms for axis in term.factors}
+        sizes, places = [1, 1, 1, 1], []
+        for slots in binding.arrangement.dimensions[self.input]:
+            for slot in slots:
+                if isinstance(operator.axes[slot[0]], Independent):
+                    places.append(1 if slot[0] in varying else 0)
+                else:
+                    places.append(2 if slot[0] in varying else 3)
+                sizes[places[-1]] *= binding.sizes[slot]
+        if places != sorted(places):
+            raise UsageError(f"{operator.name}: for Normalised, the independent axes of {self.input} must come first")
+        return sizes, places.count(3)
+
+
+def _mean(values: Tensor) -> Tensor:
+    return values.mean((2, 3), keepdim=True)
+
+
+class _Groups:
+    """Error bounds, on tensors seen as [batch, group, channel, position].
+
+    They are first order in mean/std, so a fused `x*a + b` passes and a one-pass variance does not.
+    """
+
+    def __init__(self, kind: Normalised, run: Evaluation) -> None:
+        self.kind, self.run, self.eps = kind, run, run.args[kind.eps]
+        view, self._position_rank = kind.view(run)
+        self.x = run.args[kind.input].view(view)
+        self.n = view[2] * view[3]
+        scale, shift = run.args.get(kind.scale), run.args.get(kind.shift)
+        self.gamma: Bound = 1.0 if scale is None else self._per_channel(scale)
+        self.beta: Bound = 0.0 if shift is None else self._per_channel(shift)
+
+    @lazy
+    def mean(self) -> Tensor:
+        return _mean(self.x)
+
+    @lazy
+    def variance(self) -> Tensor:
+        return _mean((self.x - self.mean).square_())
+
+    @lazy
+    def r(self) -> Tensor:
+        return (self.variance + self.eps).rsqrt_()
+
+    @lazy
+    def mean_size(self) -> Tensor:
+        return _mean(self.x.abs())
+
+    def _per_channel(self, values: Tensor) -> Tensor:
+        return values.abs().view(*self.x.shape[1:3], 1)
+
+    @lazy
+    def z(self) -> Tensor:
+        return (self.x - self.mean).abs_().mul_(self.r)
+
+    @lazy
+    def g(self) -> Tensor:
+        return self.run.gradient.abs().view(self.x.shape)
+
+    def _sum_unit(self, p: Precision) -> float:
+        """The relative error of a sum over a group, in any order of addition."""
+        share = p.unit * self.n
+        # Terms with few distinct values round the same way each time; and a long sum absorbs the smallest ones.
+        repeats = 1 / 4 if not self.run.spread else 1 / 32 if p.half_unit else 0
+        return p.unit * (4 + 2 * math.sqrt(self.n)) + share * (repeats + math.sqrt(share) / 10)
+
+    def _normalised_error(self, p: Precision) -> tuple[Tensor, Tensor]:
+        """The relative error of r, and the absolute error of the normalised values."""
+        u, n, mean, std = p.unit, self.n, self.mean.abs(), self.variance.sqrt()
+        # Values closer together than a running sum can tell apart all round the same way.
+        drift = torch.where(std < 2 * u * n * mean, u * n / 2, 0.0)
+        d_mean = u * (4 + math.sqrt(n)) * self.mean_size + (drift + p.lenient_unit) * mean
+        d_variance = self._sum_unit(p) * self.variance + d_mean.square() + 4 * u * mean * std + n * p.tiny
+        if not self.run.spread:  # after one huge term, the n equal ones all round one way, each by up to its last place
+            d_variance += u * (self.x - self.mean).square_().amax((2, 3), keepdim=True)
+        rho = d_variance * self.r.square() / 2 + 4 * u
+        if p.lenient_unit:
+            rho += self._half_statistics(p)
+        rho = p.unless_overflow(rho, (self.variance + mean.square()) * n)
+        dz = self.r * (d_mean + 2 * u * (self.x.abs() + mean) + n * p.tiny) + self.z * rho
+        return rho, dz
+
+    def _half_statistics(self, p: Precision) -> Tensor:
+        """The relative error of r where eps, the variance, r and the normalised values are each rounded to half."""
+        # A small eps is subnormal in float16, or zero. Where the variance does not outweigh that, r may be anything.
+        share = p.lenient_tiny * self.r.square()
+        return torch.where(share < 1 / 2, share + p.lenient_tiny / self.r + 3 * p.lenient_unit, torch.inf)
+
+    def shaped(self, error: Callable[[Precision], Tensor], name: str, p: Precision) -> Tensor:
+        return error(p).reshape(self.run.results[name].shape)
+
+    def quick(self, p: Precision) -> Tensor:
+        """The mean's share of `output`, one number for each channel, with the mean square in place of the variance."""
+        squares = torch.linalg.vector_norm(self.x, dim=(2, 3), keepdim=True).square_()
+        least_r = squares.div_(self.n).add_(self.eps).rsqrt_()
+        positions = max(QUICK_POSITIONS, self.x.shape[3] // 8)
+        least_size = self.x[..., :positions].abs().sum((2, 3), keepdim=True)
+        error = least_r.mul_(least_size).mul_(p.unit * (4 + math.sqrt(self.n)) / self.n)
+        error = error * self.gamma + 2 * p.unit * self.beta
+        shape = self.run.results[OUTPUT].shape
+        leading = shape[: len(shape) - self._position_rank]
+        return error.expand(*self.x.shape[:3], 1).reshape((*leading, *[1] * self._position_rank))
+
+    def output(self, p: Precision) -> Tensor:
+        error = self.gamma * self._normalised_error(p)[1] + (2 * p.unit * self.beta + 4 * p.tiny)
+        if p.lenient_unit and (shift := self.run.args.get(self.kind.shift)) is not None:
+            error += self._per_channel(shift - shift.to(p.dtype))  # a float32 shift may be kept in half too
+        return error
+
+    def input(self, p: Precision) -> Tensor:
+        (rho, dz), z, f = self._normalised_error(p), self.z, self._sum_unit(p)
+        h = self.g * self.gamma
+        mean_h, mean_hz = _mean(h), _mean(h * z)
+        from_r = rho * (h + mean_h + 3 * z * mean_hz)
+        from_sums = f * mean_h + dz * mean_hz + (z + dz) * (_mean(h * dz) + f * mean_hz)
+        return p.unless_overflow(self.r * (from_r + from_sums) + 4 * p.tiny, 16 * self.r**-3)  # kernels form r^3
+
+    def weight(self, p: Precision) -> Tensor:
+        inherited = (self.g * self._normalised_error(p)[1]).sum((0, 3)).view(-1)
+        return self._channel_sum(p, self.g * self.z, self.kind.scale) + inherited
+
+    def bias(self, p: Precision) -> Tensor:
+        return self._channel_sum(p, self.g, self.kind.shift)
+
+    def _channel_sum(self, p: Precision, terms: Tensor, name: str) -> Tensor:
+        exact = self.run.results[name].reshape(-1)
+        return p.sum_error(terms.shape[0] * terms.shape[3], terms.sum((0, 3)).view(-1), exact)

@@ -1,0 +1,37 @@
+"""torch's other names for an operator. Its own name needs no entry, since that follows from its declaration."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from opconform.cases.model import Arguments
+from opconform.declaration.registry import get_operator
+
+#: An operator's name, and its arguments by name.
+Found = tuple[str, Arguments]
+#: Takes the arguments of a torch function. It raises `TypeError` where no call of our operator does the same.
+Translate = Callable[..., Found]
+
+
+@dataclass(frozen=True)
+class Spellings:
+    """A family's `spellings.py` holds one, as `SPELLINGS`. Functions go by the last part of their names."""
+
+    #: A regular expression for the names of all of torch's functions that belong to the family, covered or not.
+    relatives: str
+    #: Functions that `torch.nn.functional` defines in Python.
+    functional: Mapping[str, Translate] = field(default_factory=dict)
+    #: Functions of `torch`, `torch._C._nn`, `torch.ops.aten` and `torch_npu`.
+    native: Mapping[str, Translate] = field(default_factory=dict)
+    #: Native functions that return more than the operator does. They are captured, but never given to a backend.
+    with_extras: Mapping[str, Translate] = field(default_factory=dict)
+    #: Functions that torch writes in Python on top of the family's operators.
+    composites: Collection[str] = ()
+    #: Operators of `torch.nn.functional` that a function mode sees only as the one that they call.
+    hidden: Collection[str] = ()
+
+
+def bound(op: str, /, *args: Any, **kwargs: Any) -> Found:
+    return op, get_operator(op).bind(args, kwargs)

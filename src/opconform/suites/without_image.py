@@ -1,0 +1,79 @@
+"""The rows of an operator that has no windowed axes: only independent and reduced ones."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+
+from opconform.cases.model import Case
+from opconform.operators.space import Axes, Pick, Space
+from opconform.suites.covering import cover
+from opconform.suites.design import COMMON_DTYPES, Designer
+
+#: Long enough for a reduction to be split, with a remainder for any number of splits.
+LONG_REDUCTIONS = (1031, 20011)
+#: Many short rows to a block, and more rows than a device has blocks, whose partial sums are then combined.
+MANY_ROWS = (131, 1031)
+LONG_ROW = 1100
+#: A kernel may keep what it derives from a tensor only above some size.
+CACHED = 4099
+
+
+class WithoutImage(Designer):
+    def __init__(self, space: Space, seed: str = "without image") -> None:
+        super().__init__(space, seed)
+        self.independent = [name for name in space.extents if name not in space.reduced]
+
+    def standard(self) -> Iterator[Case]:
+        yield from self.single_layouts()
+        yield from self.combinations(2)
+        yield from self.usual_sizes()
+        yield from self.block_limits()
+        yield from self.launch_limits()
+        yield from self.ragged_tails()
+        yield from self.long_reductions()
+        yield from self.spikes()
+        yield from self.empty()
+        yield from self.neighbours()
+        yield from self.updates()
+        yield from self.races()
+
+    def _thin(self, sizes: dict[str, int], others: int = 2) -> Pick:
+        return {**self._ordinary(), **dict.fromkeys(self.space.extents, others), "frugal": True, **sizes}
+
+    def usual_sizes(self) -> Iterator[Case]:
+        """The sizes of real models, which have kernels of their own, in each common dtype."""
+        space = self.space
+        if space.usual:
+            switches = {name: choices for name, choices in space.options.items() if len(choices) == 2}
+            axes: Axes = {**space.usual, **switches, "dtype": COMMON_DTYPES, "mixed dtypes": (False, True)}
+            for pick in cover({**axes, "data": space.data[:5], "others": (1, 4, 9)}, 2, self.rng):
+                yield self._case({**self._thin({}, pick["others"]), **pick})
+
+    def long_reductions(self) -> Iterator[Case]:
+        """Whole numbers show one lost term, and positive data a sum that is kept in half precision."""
+        space = self.space
+        kinds = [kind for kind in ("whole", "positive", "offset", "signed") if kind in space.data]
+        for name in space.reduced:
+            for pick in cover({"dtype": COMMON_DTYPES, "data": kinds, name: LONG_REDUCTIONS}, 2, self.rng):
+                yield self._case({**self._thin({}), **pick})
+        for name in self.independent if space.reduced else ():  # a gradient may be summed along these
+            axes: Axes = {"dtype": COMMON_DTYPES, "data": kinds, name: MANY_ROWS, space.reduced[-1]: (8, 33)}
+            for pick in cover(axes, 2, self.rng):
+                yield self._case({**self._thin({}), **pick})
+
+    def spikes(self) -> Iterator[Case]:
+        """One huge or non-finite value near each end of a long axis, which must not reach the other rows."""
+        for name, data in itertools.product(self.space.reduced, ("huge spike", "nan spike", "infinite spike")):
+            yield self._case({**self._thin({name: LONG_ROW}, 3), "data": data, "pass": "forward"})
+
+    def empty(self) -> Iterator[Case]:
+        for name, direction in itertools.product(self.independent, self.passes[:2]):
+            yield self._case({**self._ordinary(), name: 0, "pass": direction})
+
+    def updates(self) -> Iterator[Case]:
+        """The second call gets new values in the first one's tensors, while the first one's results are still held."""
+        last = list(self.space.extents)[-1]
+        for size, dtype, direction in itertools.product((16, CACHED), COMMON_DTYPES[:2], self.passes[:2]):
+            pick = {**self._thin({last: size}, 4), "dtype": dtype, "pass": direction, "salt": self.rng.getrandbits(30)}
+            yield Case((self.space.call(pick),) * 2)
