@@ -2,20 +2,40 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from opconform.cases.model import Call
 from opconform.operators.onnx_graph import Graph
-from opconform.operators.onnx_mapping import is_float32, mapping
+from opconform.operators.onnx_mapping import is_float32, mapping, output_shape
 
 DOUBLE = 11  # TensorProto's code
 
 
+def _precision(call: Call) -> dict[str, Any]:
+    """The attributes that both nodes have."""
+    eps = float(call.args["eps"])
+    if any(tensor.dtype != call.dtype for tensor in call.tensors.values()):
+        raise NotImplementedError("ONNX gives a norm's input and its parameters one dtype")
+    if call.dtype == "f64" and not is_float32(eps):
+        raise NotImplementedError("ONNX keeps epsilon in float32, which changes a float64 result")
+    return {"epsilon": eps, "stash_type": DOUBLE if call.dtype == "f64" else None}
+
+
 @mapping("group_norm")
 def group_norm(graph: Graph, call: Call) -> list[str]:
-    args = call.args
-    dtype, channels, eps = args["input"].dtype, args["input"].shape[1], float(args["eps"])
-    if dtype == "f64" and not is_float32(eps):
-        raise NotImplementedError("ONNX keeps epsilon in float32, which changes a float64 result")
-    weight = graph.frozen("weight") if args["weight"] else graph.constant("ones", [1] * channels, dtype)
-    bias = graph.frozen("bias") if args["bias"] else graph.constant("zeros", [0] * channels, dtype)
-    attributes = {"num_groups": args["num_groups"], "epsilon": eps, "stash_type": DOUBLE if dtype == "f64" else None}
-    return [graph.node("GroupNormalization", "input", weight, bias, **attributes)]
+    args, channels = call.args, call.input.shape[1]
+    weight = graph.frozen("weight") if args["weight"] else graph.constant("ones", [1] * channels, call.dtype)
+    bias = graph.frozen("bias") if args["bias"] else graph.constant("zeros", [0] * channels, call.dtype)
+    return [graph.node("GroupNormalization", "input", weight, bias, num_groups=args["num_groups"], **_precision(call))]
+
+
+@mapping("layer_norm")
+def layer_norm(graph: Graph, call: Call) -> list[str]:
+    output_shape(call)  # ONNX has no normalized_shape that could be at odds with the input
+    shape = call.args["normalized_shape"]
+    if call.args["weight"]:
+        weight = graph.frozen("weight")
+    else:
+        weight = graph.node("Expand", graph.constant("one", [1], call.dtype), graph.constant("features", shape))
+    bias = [graph.frozen("bias")] if call.args["bias"] else []
+    return [graph.node("LayerNormalization", "input", weight, *bias, axis=-len(shape), **_precision(call))]

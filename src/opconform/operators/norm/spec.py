@@ -9,6 +9,7 @@ from opconform.declaration import (
     Reduced,
     SameAs,
     Size,
+    Sizes,
     Tensor,
     Windowed,
 )
@@ -33,4 +34,22 @@ GROUP_NORM = Operator(
     data=NORM_DATA,
 )
 
-OPERATORS = [GROUP_NORM]
+LAYER_NORM = Operator(
+    "layer_norm",
+    params={
+        "input": Tensor("*rows *features"),
+        "normalized_shape": Sizes("*features", lenient=True),
+        "weight": Tensor("*features", "W", default=None),
+        "bias": Tensor("*features", "W", default=None),
+        "eps": Number(1e-5, choices=(1e-3, 0.5, 1e-9)),
+    },
+    results={"output": Output("*rows *features")},
+    axes={
+        "rows": Independent(ranks=(2, 1, 0, 3)),
+        "features": Reduced(ranks=(1, 2, 3), usual=(64, 384, 768, 1024, 4096)),
+    },
+    dtypes=NORM_DTYPES,
+    data=NORM_DATA,
+)
+
+OPERATORS = [GROUP_NORM, LAYER_NORM]

@@ -19,8 +19,19 @@ def _native_group_norm(input: Any, weight: Any, bias: Any, N: int, C: int, HxW: 
     return bound("group_norm", input, group, weight, bias, eps)
 
 
+def _layer_norm(
+    input: Any,
+    normalized_shape: Any,
+    weight: Any = None,
+    bias: Any = None,
+    eps: float = 1e-5,
+    cudnn_enable: bool = True,
+) -> Found:
+    return bound("layer_norm", input, normalized_shape, weight, bias, eps)
+
+
 SPELLINGS = Spellings(
-    r"group_norm",
-    native={"group_norm": _group_norm},
-    with_extras={"native_group_norm": _native_group_norm},
+    r"(group|layer)_norm",
+    native={"group_norm": _group_norm, "layer_norm": _layer_norm},
+    with_extras={"native_group_norm": _native_group_norm, "native_layer_norm": _layer_norm},
 )

@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-import torch
 from torch import Tensor
 
 from opconform.cases.model import Shape
-from opconform.operators.algorithms import algorithm, repeat_in_order, sum_in_order, working
+from opconform.operators.algorithms import algorithm, working
 from opconform.operators.invocation import Invocation
-
-GROUP = (2, 3)
+from opconform.operators.norm.alternatives.moments import FromChannelSums, fused, sequential, welford
 
 
 def _operands(call: Invocation) -> tuple[Tensor, Tensor, Tensor]:
@@ -23,71 +19,25 @@ def _operands(call: Invocation) -> tuple[Tensor, Tensor, Tensor]:
     return x, weight.reshape(call.num_groups, -1, 1), bias.reshape(call.num_groups, -1, 1)
 
 
-def _two_pass_moments(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """The mean and the reciprocal of the standard deviation."""
-    mean = x.mean(GROUP, keepdim=True)
-    return mean, ((x - mean).square().mean(GROUP, keepdim=True) + eps).rsqrt()
-
-
 @algorithm("group_norm")
 def group_norm_welford(call: Invocation, shape: Shape) -> Tensor:
     """Merges counts, means and squared deviations in a tree, by Chan's form of Welford's update."""
-    x, weight, bias = _operands(call)
-    mean = x.flatten(2)
-    count, squares = x.new_ones(mean.shape[-1]), torch.zeros_like(mean)
-    while len(count) > 1:
-        cuts = [len(count) // 2, len(count) // 2, len(count) % 2]
-        counts, means, sums = (state.split(cuts, -1) for state in (count, mean, squares))
-        total, delta = counts[0] + counts[1], means[1] - means[0]
-        step = delta * (counts[1] / total)
-        count = torch.cat([total, counts[2]])
-        mean = torch.cat([means[0] + step, means[2]], -1)
-        squares = torch.cat([sums[0] + sums[1] + delta * step * counts[0], sums[2]], -1)
-    return (x - mean[..., None]) * (squares / count + call.eps).rsqrt()[..., None] * weight + bias
+    return welford(*_operands(call), call.eps)
 
 
 @algorithm("group_norm")
 def group_norm_fused(call: Invocation, shape: Shape) -> Tensor:
     """Folds the moments, the weight and the bias into one x * a + b for each channel."""
-    x, weight, bias = _operands(call)
-    mean, scale = _two_pass_moments(x, call.eps)
-    slope = weight * scale
-    return x * slope + (bias - mean * slope)
+    return fused(*_operands(call), call.eps)
 
 
 @algorithm("group_norm")
 def group_norm_sequential(call: Invocation, shape: Shape) -> Tensor:
     """Two passes, each with one accumulator that takes one element after another."""
-    x, weight, bias = _operands(call)
-    values = x.flatten(2)
-    count = values.shape[2]
-    centred = values - repeat_in_order(sum_in_order(values, 2) / count, 2, count)
-    deviation = (sum_in_order(centred * centred, 2) / count + call.eps).sqrt()
-    return (centred / repeat_in_order(deviation, 2, count)).reshape(x.shape) * weight + bias
-
-
-class _FromChannelSums(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
-        mean, scale = _two_pass_moments(x, eps)
-        ctx.save_for_backward(x, weight, mean, scale)
-        ctx.eps = eps
-        return (x - mean) * (scale * weight) + bias
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
-        x, weight, mean, scale = ctx.saved_tensors
-        if torch.is_grad_enabled():  # a second derivative must see that the moments depend on x
-            mean, scale = _two_pass_moments(x, ctx.eps)
-        count = x.shape[2] * x.shape[3]
-        ds, db = (gradient * x).sum(3, keepdim=True), gradient.sum(3, keepdim=True)
-        group_ds, group_db = (ds * weight).sum(2, keepdim=True), (db * weight).sum(2, keepdim=True)
-        slope = (group_db * mean - group_ds) * scale * scale * scale / count
-        offset = -slope * mean - group_db * scale / count
-        return gradient * (weight * scale) + x * slope + offset, ((ds - db * mean) * scale).sum(0), db.sum(0), None
+    return sequential(*_operands(call), call.eps)
 
 
 @algorithm("group_norm")
 def group_norm_channel_sums(call: Invocation, shape: Shape) -> Tensor:
     """An explicit backward from two sums for each channel: ds of gradient times input, and db of the gradient."""
-    return _FromChannelSums.apply(*_operands(call), call.eps)
+    return FromChannelSums.apply(*_operands(call), call.eps)
