@@ -49,8 +49,7 @@ def rounded_otherwise(layer, x):
     return (got != layer(x.astype(mx.float32)).astype(x.dtype)).sum()
 
 
-def half_group_norm():
-    layer = nn.GroupNorm(1, 64, pytorch_compatible=True)
+def half_norm(layer):
     layer.weight, layer.bias = wave(2, (64,)), wave(3, (64,))
     return rounded_otherwise(layer, wave(1, (1, 1, 64)))
 
@@ -73,7 +72,8 @@ FINDINGS = {
         300,
         0,
     ),
-    "half-group-norm": (half_group_norm, 0, 0),
+    "half-group-norm": (lambda: half_norm(nn.GroupNorm(1, 64, pytorch_compatible=True)), 0, 0),
+    "half-layer-norm": (lambda: half_norm(nn.LayerNorm(64)), 0, 0),
 }
 
 

@@ -159,6 +159,12 @@ FINDINGS = [
         "y = Conv (x, w)",
     ),
     Finding(
+        "bfloat16-rounding", OV,
+        [array((1, 2), -1, 1, dtype=bfloat16), array(2, 0.75, dtype=bfloat16), array(2, 168, dtype=bfloat16)],
+        lambda x, w, b: F.layer_norm(x, (2,), w, b),
+        "y = LayerNormalization (x, w, b)",
+    ),
+    Finding(
         "affine-half", OV, [array((1, 2, 3), 1, 0, 0, 0, 1, 0, dtype=np.float16)],
         lambda x: F.affine_grid(x, (1, 1, 2, 2), align_corners=False),
         ints("size", 1, 1, 2, 2) + "y = AffineGrid (x, size)",
