@@ -47,7 +47,7 @@ def _register_kernels() -> None:
     for key in (_KEY, f"Autograd{_KEY}"):
         aten.impl("_has_compatible_shallow_copy_type", _can_share_data, key)
         for name in ROUNDED_IN_STEPS:
-            aten.impl(name, rounded_once(internals.composite_kernel(getattr(torch.ops.aten, name).default)), key)
+            aten.impl(name, rounded_once(name, internals.composite_kernel(getattr(torch.ops.aten, name).default)), key)
 
 
 def _whole(name: str, overload: str) -> Kernel:

@@ -24,13 +24,10 @@ _COMPUTES = re.compile(
 )
 _MOVES = re.compile(r"constant_pad_nd|pixel_(un)?shuffle")
 
-#: Operators that torch builds from several others, each of which would round its own half result.
-#: The norms would also keep their statistics in half.
-ROUNDED_IN_STEPS = (
-    *("_pad_circular", "affine_grid_generator_backward"),
-    *(name for name, operator in BUILT_IN.items() if operator.family == "norm"),
-)
-
+#: These would keep their statistics in half. They also take float32 parameters beside a half input.
+_NORMS = [name for name, operator in BUILT_IN.items() if operator.family == "norm"]
+#: Operators, or derivatives of theirs, that torch builds from several others, each with a rounding of its own.
+ROUNDED_IN_STEPS = ("_pad_circular", "affine_grid_generator_backward", "grid_sampler", *_NORMS)
 #: A convolution is small up to so many samples times groups, and so many input elements times weights.
 _SMALL_PRODUCTS, _SMALL_WORK = 256, 2**34
 
@@ -53,15 +50,12 @@ def host_kernel(operator: Kernel, schema: torch.FunctionSchema) -> Kernel:
     return kernel
 
 
-def rounded_once(composite: Kernel) -> Kernel:
+def rounded_once(name: str, composite: Kernel) -> Kernel:
     """`composite` between differentiable casts to float32 and back, so that its gradients are rounded once too."""
 
     def kernel(*args: Any) -> Tensor:
-        # A norm also takes float32 parameters beside a half input.
-        is_mixed = args[0].dtype in HALVES and all(
-            _has_dtype(arg, torch.float32) for arg in args[1:] if torch.is_tensor(arg)
-        )
-        half = args[0].dtype if is_mixed else _shared_half(args)
+        is_mixed = name in _NORMS and all(each.dtype == torch.float32 for each in args[1:] if torch.is_tensor(each))
+        half = _shared_half(args[:1] if is_mixed else args)
         if half is None:
             return composite(*args)
         return composite(*(arg.float() if _has_dtype(arg, half) else arg for arg in args)).to(half)
