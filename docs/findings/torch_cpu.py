@@ -100,6 +100,20 @@ print("max", gradient(lambda x: F.max_pool1d(x, 1000, 1, 500), 1, 1, 499), "expe
 print("average", gradient(lambda x: F.avg_pool1d(x, 2000, 1, 1000), 1, 1, 1999), "expected 0.5")
 print("conv", gradient(lambda w: F.conv1d(torch.ones(1000, 1, 1).bfloat16(), w, dilation=2), 1, 1, 1), "expected 1000")
 """,
+    "avg-pool3d-out-written-as-dense": """
+buffer = torch.zeros(1, 1, 1, 4)
+F.avg_pool3d(torch.ones(1, 1, 1, 2), 1, out=buffer[..., ::2])
+print(buffer.flatten().tolist(), "expected [1, 0, 1, 0]")
+""",
+    "half-layer-norm-statistics": """
+x = torch.tensor([[0.5, 0.50390625, 0.50390625]], dtype=torch.bfloat16)
+for each in (x.double(), x):
+    each.requires_grad_()
+    print(torch.autograd.grad(F.layer_norm(each, (3,)), each, each.new_tensor([[1, 2, 4]]))[0].tolist())
+weight = torch.ones(2, requires_grad=True)
+F.layer_norm(torch.tensor([[0.0, 1]] * 1000).bfloat16(), (2,), weight).sum().backward()
+print("float32 weight", weight.grad.tolist(), "expected -1000 and 1000")
+""",
     "half-intermediates": """
 def error(function, *shape):
     x = torch.rand(shape).half()
