@@ -64,6 +64,14 @@ def test_what_dynamo_cannot_trace_is_unsupported(inductor, monkeypatch):
     assert "cannot trace" in result.reason
 
 
+def test_a_second_derivative_is_unsupported_once_the_gradients_are_judged(inductor, events):
+    line = "grad(grad(layer_norm(f32[2,5], (5,))))"
+    assert "donated_buffer = False" in inductor.script(parse_case(line).last).setup
+    result = check(line, inductor)
+    assert result.status is Status.UNSUPPORTED, result.reason
+    assert "no second derivative" in result.reason
+
+
 def test_an_eager_run_is_no_pass(inductor, monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda function, **options: function)
     assert check("pad(f32[2,2], (1,1))", inductor).status is Status.UNSUPPORTED

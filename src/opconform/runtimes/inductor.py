@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from importlib import import_module
 from typing import Any
@@ -25,6 +25,8 @@ from opconform.operators.invoke import Kernel, split_arguments, takes_out, torch
 #: Compiles the backward pass along with the forward one. Old torch lacks it, and waits for the first backward pass.
 _EARLY_BACKWARD = "force_non_lazy_backward_lowering"
 _COMPILES_BACKWARD_EARLY = hasattr(torch._functorch.config, _EARLY_BACKWARD)
+#: Lets a backward pass overwrite its saved tensors. It then refuses to run twice, as a second derivative needs it to.
+_DONATION = "donated_buffer"
 
 
 class Inductor(Functions):
@@ -62,6 +64,12 @@ class Inductor(Functions):
     def takes_out(self, call: Call) -> bool:
         return takes_out(self.kernel(call))
 
+    @contextmanager
+    def running(self, call: Call) -> Iterator[None]:
+        options = {_DONATION: False} if _must_not_donate(call) else {}  # torch reads it in the backward pass too
+        with super().running(call), torch._functorch.config.patch(options):
+            yield
+
     def run(self, call: Call, arguments: dict[str, Any]) -> Any:
         positional, keywords = split_arguments(call.op, arguments)
         self._ran_compiled = False
@@ -88,7 +96,15 @@ class Inductor(Functions):
 
     def script(self, call: Call) -> Script:
         function = torch_source(call) or call.op
-        return replace(self._host.script(call), function=f"torch.compile({function}, fullgraph=True, dynamic=False)")
+        script = replace(self._host.script(call), function=f"torch.compile({function}, fullgraph=True, dynamic=False)")
+        if not _must_not_donate(call):
+            return script
+        setup = f"{script.setup}\nimport torch._functorch.config\ntorch._functorch.config.{_DONATION} = False"
+        return replace(script, setup=setup.lstrip())
+
+
+def _must_not_donate(call: Call) -> bool:
+    return call.is_second_order and hasattr(torch._functorch.config, _DONATION)
 
 
 def _compile_graph_off_the_clock(*args: Any, **kwargs: Any) -> Any:
