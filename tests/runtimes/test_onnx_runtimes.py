@@ -24,6 +24,9 @@ LINES = [
     "conv1d(f32[1,2,4], f32[1,2,1].broadcast, f32[1].strided)",
     "max_pool2d(f32[2,3,6,6], 2, return_indices=True)",
     "group_norm(f32[2,4,5], 2, bias=f32[4])",
+    "layer_norm(f32[2,3,4].permuted(2,0,1).offset, (3,4), f32[3,4], f32[3,4])",
+    "layer_norm(f16[2,5], (5,))",
+    "pad(bool[2,3], (1,2), value=1)",
     "pad(bf16[2,3].transposed, (1,2), value=1.47)",
     "pad(i32[2,3].offset, (-1,2), value=7)",
     "grid_sample(f32[1,2,4,4], f32[1,3,3,2])",
@@ -65,6 +68,12 @@ def test_backward_is_unsupported_once_the_forward_result_is_judged(backend, monk
 
 def test_a_missing_kernel_is_unsupported(backend):
     assert check("conv_transpose3d(f64[1,1,2,2,2], f64[1,1,1,1,1])", backend).status is Status.UNSUPPORTED
+
+
+@needs["onnxruntime"]
+def test_a_missing_weight_needs_no_bfloat16_kernel_but_the_operators_own():
+    result = check("layer_norm(bf16[2,5], (5,))", open_backend("onnxruntime"))
+    assert result.status is Status.PASS, result.reason
 
 
 @needs["onnxruntime"]

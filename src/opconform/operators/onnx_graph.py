@@ -45,6 +45,12 @@ class Graph:
         self._constants.append(f"{_type(stored, () if scalar else [len(values)])} {name} = {{{spelled}}}")
         return name if stored == dtype else self.typed_node([dtype], "Cast", name, to=_HALF_CODES[dtype])[0]
 
+    def filled(self, name: str, shape: Sequence[int], value: float, dtype: str) -> str:
+        """A constant with one value throughout. Halves are expanded in float32: a runtime may lack Expand for them."""
+        stored = "f32" if dtype in _HALF_CODES else dtype
+        full = self.node("Expand", self.constant(name, [value], stored), self.constant(f"{name}_shape", shape))
+        return full if stored == dtype else self.typed_node([dtype], "Cast", full, to=_HALF_CODES[dtype])[0]
+
     def node(self, op: str, *inputs: str, **attributes: Any) -> str:
         """A node with one output, of its first input's dtype. Attributes that are None are left out."""
         return self.typed_node([self._dtypes[inputs[0]]], op, *inputs, **attributes)[0]

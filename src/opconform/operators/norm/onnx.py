@@ -33,9 +33,6 @@ def group_norm(graph: Graph, call: Call) -> list[str]:
 def layer_norm(graph: Graph, call: Call) -> list[str]:
     output_shape(call)  # ONNX has no normalized_shape that could be at odds with the input
     shape = call.args["normalized_shape"]
-    if call.args["weight"]:
-        weight = graph.frozen("weight")
-    else:
-        weight = graph.node("Expand", graph.constant("one", [1], call.dtype), graph.constant("features", shape))
+    weight = graph.frozen("weight") if call.args["weight"] else graph.filled("ones", shape, 1, call.dtype)
     bias = [graph.frozen("bias")] if call.args["bias"] else []
     return [graph.node("LayerNormalization", "input", weight, *bias, axis=-len(shape), **_precision(call))]
