@@ -25,6 +25,8 @@ FINDINGS = {
     ),
     "half-pool": (torch.float16, [(3, 2, 5, 7, 7)], lambda x: F.adaptive_avg_pool3d(x, (2, 3, 3)), True),
     "half-group-norm": (torch.float16, [(1, 3, 84), (3,)], lambda x, w: F.group_norm(x, 3, w, w), True),
+    "half-layer-norm": (torch.float16, [(10, 12), (12,)], lambda x, w: F.layer_norm(x, (12,), w, w), True),
+    "mixed-norm-statistics": (torch.bfloat16, [(8, 4, 7), (4,)], lambda x, w: F.group_norm(x, 2, w, w), True),
 }
 
 
@@ -52,6 +54,8 @@ for name in sys.argv[1:] or FINDINGS:
     dtype, shapes, function, backward = FINDINGS[name]
     torch.manual_seed(0)
     tensors = [(2 * torch.rand(shape) - 1).to(dtype) for shape in shapes]
+    if name.startswith("mixed"):  # float32 parameters, and a mean that is worth keeping in float32
+        tensors = [tensors[0] + 30, tensors[1].float()]
     exact = result(function, [each.double() for each in tensors], backward)
     if name.startswith("channels-last"):
         tensors = [each.contiguous(memory_format=torch.channels_last_3d) for each in tensors]

@@ -64,6 +64,7 @@ FINDINGS = {
     "empty-group-norm": (lambda: normalised(mx.zeros((0, 1, 1))).size, 0, 0),
     "float64-conv": (lambda: mx.conv1d(row(0.1, dtype=mx.float64), row(1, dtype=mx.float64)), 0.1, 1e-15),
     "float64-group-norm": (lambda: normalised(row(0, 2, dtype=mx.float64))[0, 1], (1 + 1e-5) ** -0.5, 1e-15),
+    "float64-layer-norm": (lambda: nn.LayerNorm(2)(mx.array([0, 2], mx.float64))[1], (1 + 1e-5) ** -0.5, 1e-15),
     "float64-resize": (lambda: nn.Upsample(2, "linear", True)(row(0, 1, dtype=mx.float64))[0, 1], 1 / 3, 1e-15),
     "half-mean-overflow": (lambda: nn.AvgPool1d(2)(row(40000, 40000, dtype=mx.float16)), 40000, 0),
     "half-mean": (lambda: rounded_otherwise(nn.AvgPool1d(3), wave(1, (1, 300, 1))), 0, 0),

@@ -54,6 +54,11 @@ FINDINGS = [
         "y = GroupNormalization <num_groups = 1> (x, w, w)",
     ),
     Finding(
+        "layer-norm-empty", ORT, [array((3, 0), 0), array(0, 1)],
+        lambda x, w: F.layer_norm(x, (0,), w),
+        "y = LayerNormalization (x, w)",
+    ),
+    Finding(
         "output-padding", ORT, [array((1, 1, 2), 1, 2), array((1, 1, 2), 1, 10)],
         lambda x, w: F.conv_transpose1d(x, w, output_padding=1, dilation=2),
         "y = ConvTranspose <output_padding = [1], dilations = [2]> (x, w)",
