@@ -9,7 +9,6 @@ from typing import Any
 
 from torch import Tensor
 
-from opconform.cases.layouts import PERMUTED
 from opconform.cases.vocabulary import DTYPE_SPELLINGS, FILLS, LAYOUTS, NPU_FORMATS
 from opconform.custom.files import REGISTERED_IN
 from opconform.custom.undeclared import Undeclared
@@ -25,7 +24,7 @@ from opconform.operators.invoke import USER_FUNCTIONS, Kernel, resolved, torch_f
 from opconform.operators.reference import Reference
 from opconform.operators.registry import REFERENCES
 
-_WORDS = {"grad", "rejects", "repeat", "range", "strides", PERMUTED, "nan", "inf"}
+_WORDS = {"grad", "rejects", "repeat", "range", "strides", "nan", "inf"}
 _WORDS.update(DTYPE_SPELLINGS, FILLS, LAYOUTS, NPU_FORMATS)
 
 

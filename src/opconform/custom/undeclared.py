@@ -89,6 +89,17 @@ class Undeclared(Operator):
     def returned_names(self, args: Arguments, count: int) -> list[str]:
         return [result_name(str(position + 1), position) for position in range(count)]
 
+    def destination(self, args: Arguments) -> str | None:
+        """A name such as `max_` may only avoid Python's own, so a call works in place only if the reference does."""
+        name = super().destination(args)
+        if name is not None and name != OUT and isinstance(args[name], TensorSpec):
+            for device in ("meta", "cpu"):
+                with suppress(Exception), torch.no_grad():
+                    blanks = _blanks(args, device, widen=True)
+                    call_with(self._reference, blanks)
+                    return name if blanks[name]._version else None
+        return name
+
     def result_specs(self, args: Arguments) -> dict[str, ResultSpec]:
         main, destination = self.main_dtype(args), self.destination(args)
         wide = None if self._output_shape else self._probe(args, widen=True)
