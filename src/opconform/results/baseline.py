@@ -25,7 +25,9 @@ def is_shared(ours: Result, theirs: Result) -> bool:
     if not (ours.status.fails and theirs.status.fails and ours.call == theirs.call):
         return False
     if ours.symptom in OF_VALUES and theirs.symptom in OF_VALUES:
-        return _tensors(ours) <= _tensors(theirs) and _is_of_like_size(ours, theirs)
+        # Earlier releases stored no `error`, and named only the first of the wrong tensors.
+        wrong = {ours.tensor} if theirs.error is None else _tensors(ours)
+        return wrong <= _tensors(theirs) and _is_of_like_size(ours, theirs)
     if (ours.status, ours.symptom, ours.tensor) != (theirs.status, theirs.symptom, theirs.tensor):
         return False
     if ours.status is Status.ERROR:
