@@ -94,7 +94,7 @@ class Undeclared(Operator):
         name = super().destination(args)
         if name is not None and name != OUT and isinstance(args[name], TensorSpec):
             for device in ("meta", "cpu"):
-                with suppress(Exception), torch.no_grad():
+                with suppress(Exception), torch.inference_mode(False):  # inference tensors count no writes
                     blanks = _blanks(args, device, widen=True)
                     call_with(self._reference, blanks)
                     return name if blanks[name]._version else None
