@@ -17,6 +17,7 @@ from opconform.declaration import (
     Computed,
     Dim,
     DtypeArgument,
+    Fill,
     Independent,
     Index,
     Mask,
@@ -28,10 +29,12 @@ from opconform.declaration import (
     Tensor,
     Tensors,
     elementwise,
+    features,
 )
 from opconform.declaration.registry import OPERATORS
 from opconform.engine.check import check_case
 from opconform.engine.settings import CheckSettings
+from opconform.errors import CaseError
 from opconform.language import parse_case, read_cases
 from opconform.suites.generate import generate
 
@@ -78,6 +81,7 @@ def is_caught(op, kernel):
 def test_an_elementwise_operator_takes_one_line():
     register_operator(elementwise("atan", torch="torch.atan"), bound=Ulps(4))
     assert_conforms("atan", rounded_once(torch.atan))
+    assert is_caught("atan", lambda x: torch.atan(x) * (x.numel() <= 2**20))
     assert is_caught("atan", lambda x: torch.atan(x) * (x.numel() != 2**11 + 5))
 
 
@@ -190,6 +194,72 @@ def test_steps_carry_an_error_through_a_chain(dtype):
     assert check(line, rounded_once(lambda q, k, v: attention(q * 1.01, k, v))).status.fails
 
 
+FORMULAS = {
+    "rotary": lambda x: x * x.cos() + torch.cat([-x.chunk(2, -1)[1], x.chunk(2, -1)[0]], -1) * x.sin(),
+    "stacked": lambda x: torch.stack(x.unbind(0), 1).mT,
+    "kinked": lambda x: F.relu(x - x.mean()) + x.abs().clamp(0.25, 0.5) + x.minimum(x * x),
+    "smooth": lambda x: F.silu(x) + F.gelu(x) + F.gelu(x, approximate="tanh") + x.expm1().square().log1p(),
+    "shifted": lambda x: (x - x.amax(-1, keepdim=True) + x.amin(0)) / x.var(-1, keepdim=True),
+    "logarithmic": lambda x: F.log_softmax(x * 100, dim=-1) + x.logsumexp(0),
+    "products": lambda x: torch.einsum("ik,jk->ij", x, x) + F.linear(x, x),
+    "selected": lambda x: torch.where(x > 0, x, x * 0.1).softmax(-1).gather(-1, x.argmax(-1, keepdim=True)),
+}
+
+
+@pytest.mark.parametrize("name", FORMULAS)
+def test_steps_follow_what_kernels_are_made_of(name):
+    formula = FORMULAS[name]
+    register_operator(name, formula, Steps())
+    assert check(f"grad(grad({name}(f32[6,40])))", formula).status == "pass"
+    assert check(f"{name}(f32[6,40])", lambda x: formula(x) * 1.0002).status.fails
+    assert check(f"grad({name}(f32[6,40]))", lambda x: formula(x + (x - x.detach()) / 100)).tensor == "x"
+
+
+def test_a_cast_in_the_formula_admits_that_rounding_for_wider_gradients_too():
+    def formula(a, b, weight):
+        return (a + b).to(a.dtype) * weight
+
+    def kernel(a, b, weight):
+        return ((a + b).float() * weight).half()
+
+    line = "grad(scaled_sum(f16[3,8], f16[3,8], f32[8]))"
+    register_operator("scaled_sum", lambda a, b, weight: (a + b) * weight, Steps())
+    assert check(line, kernel).status == "imprecise"
+    register_operator("scaled_sum", formula, Steps())
+    assert check(line, kernel).status == "pass"
+
+
+def test_a_gradient_is_judged_though_one_result_does_not_depend_on_it():
+    register_operator("two", lambda x, weight: (x * weight, x + 1), (Steps(), Ulps(1)))
+    line = "grad(two(f32[4], f32[4]), wrt='weight')"
+    assert check(line, lambda x, weight: (x * weight, x + 1)).status == "pass"
+    assert check(line, lambda x, weight: (x * (2 * weight - weight.detach()), x + 1)).tensor == "weight"
+
+
+def test_a_bound_that_cannot_be_built_is_no_fault_of_the_kernel():
+    with pytest.raises(UsageError, match=r"its bound cannot be built .* through atan"):
+        register_operator(elementwise("bent"), lambda input: input.atan(), Steps())
+    register_operator("bent", lambda input: input.atan(), Steps())
+    assert check("bent(f32[9])", lambda input: input).status == "invalid"
+
+
+def test_a_reference_that_computes_in_float32_is_refused():
+    with pytest.raises(UsageError, match="computes it in float32"):
+        register_operator(elementwise("rough"), lambda input: input.float().exp().to(input.dtype), Ulps(2))
+
+
+def test_the_shrinker_keeps_data_in_its_domain_and_drops_needless_dimensions():
+    params = {"input": Index("*tokens", into="vocabulary"), "weight": Tensor("vocabulary features")}
+    axes = {"tokens": Independent(), "vocabulary": Reduced(), "features": Independent()}
+    results = {"output": Output("*tokens features")}
+    register_operator(Operator("embedding", params=params, results=results, axes=axes), bound=Exact())
+    call = parse_case("embedding(i64[1,3].values(1), f32[2,4])").last
+    with pytest.raises(CaseError):
+        features.changed(call, {"input data": Fill("ints", (-3, 3))})
+    assert features.features(features.changed(call, {"input data": None}))["input data"] is None
+    assert [each.text for each in features.lower_ranks(call)] == ["embedding(i64[3].values(1), f32[2,4])"]
+
+
 def test_a_users_operator_takes_the_place_of_a_built_in_one():
     register_operator("layer_norm", lambda input, gain=2: input * gain, Ulps(1))
     assert check("layer_norm(f32[3], gain=3)", lambda input, gain: input * gain).status == "pass"
@@ -223,6 +293,8 @@ def scaled(input, weight, eps=0.5):
         ({"results": {"output": Output("*rows features", "i64")}}, "result output: it is declared as i64"),
         ({"results": {"mean": Output("*rows")}}, "2 are declared, but the reference returns 1"),
         ({"axes": {"features": Independent()}}, "declared Independent, but is not"),
+        ({"axes": {"*heads": Reduced()}}, r"axis \*heads: the star belongs"),
+        ({"results": {"output": Tensor("*rows features")}}, r"result output: .* not Tensor\(\.\.\.\)"),
         ({"axes": {"heads": Reduced()}}, "axis heads: no parameter"),
     ],
 )

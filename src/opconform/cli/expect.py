@@ -29,6 +29,7 @@ def expect(
 ) -> None:
     """Record a run's failures and what it checked, so that only what is new or worse fails the next run."""
     from opconform.cli.messages import warn
+    from opconform.declaration.registry import OPERATORS
     from opconform.expectations.update import update_file
     from opconform.reports.facts import caveats
     from opconform.reports.text import plural, printable
@@ -42,6 +43,8 @@ def expect(
     info, results = stored.info(), list(stored.results())
     if not any(result.status.checked for result in results):
         raise UsageError(f"{config.out} checked nothing, so there is nothing to record")
+    if unknown := sorted({result.op for result in results} - OPERATORS.keys()):
+        raise UsageError(f"{config.out} has cases of {unknown[0]}; name the file that registers it in --operators")
     for note in caveats(replace(info, simulated=False, regressions=[]), len(results)):
         warn(f"{config.out}: {note}")
     if info.left_out:

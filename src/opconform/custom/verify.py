@@ -5,18 +5,21 @@ from __future__ import annotations
 import inspect
 import random
 from collections.abc import Iterator
+from contextlib import suppress
 
 import torch
 from torch import Tensor
 
-from opconform.cases.model import Call, literal
+from opconform.cases.model import Call, Grad, literal
 from opconform.cases.names import OUT, result_label
 from opconform.custom.undeclared import spelled_default
+from opconform.declaration.calls import replace_call
 from opconform.declaration.operator import Operator
 from opconform.declaration.params import REQUIRED
 from opconform.engine.referee import host_tensors, operands_of
-from opconform.errors import UsageError, describe_error
+from opconform.errors import CaseError, UsageError, describe_error
 from opconform.numerics.evaluation import Operands, Tensors
+from opconform.numerics.precision import precision_for
 from opconform.operators.blocks import BLOCK, block_operands, declared_blocks
 from opconform.operators.invoke import Kernel
 from opconform.operators.reference import Reference, widened_dtypes
@@ -28,6 +31,7 @@ from opconform.tensors.values import TORCH_DTYPES
 
 #: Each axis gets another one.
 _SIZES = (5, 4, 7, 6, 9, 8)
+_BEYOND_FLOAT32 = 1 + 2**-40
 
 
 def verify_signature(operator: Operator, function: Kernel) -> None:
@@ -60,6 +64,20 @@ def verify_results(reference: Reference) -> None:
         for call in calls:
             if problem := _problem(reference, call):
                 raise UsageError(f"{call.op}: {problem}, in {call}")
+    _try_bound(reference, calls[0])
+
+
+def _try_bound(reference: Reference, call: Call) -> None:
+    """Most passes never build it, so a mistake in it would otherwise show late."""
+    with suppress(CaseError):
+        call = replace_call(call, grad=Grad())
+    try:
+        for expected in reference.expect(operands_of(call, host_tensors(call, 0, 0))).values():
+            if expected.error is not None and expected.exact.is_floating_point():
+                expected.error(precision_for(torch.float32))
+    except Exception as error:
+        cause = str(error).removeprefix(f"{call.op}: ") if isinstance(error, UsageError) else describe_error(error, 300)
+        raise UsageError(f"{call.op}: its bound cannot be built for {call}: {cause}") from None
 
 
 def sample_calls(operator: Operator) -> Iterator[Call]:
@@ -76,7 +94,7 @@ def sample_calls(operator: Operator) -> Iterator[Call]:
 
 def _problem(reference: Reference, call: Call) -> str | None:
     operator, real = reference.operator, operands_of(call, host_tensors(call, 0, 0))
-    wide = real.mapped(lambda each: each.double() if each.is_floating_point() else each.clone())
+    wide = real.mapped(lambda each: each.double() * _BEYOND_FLOAT32 if each.is_floating_point() else each.clone())
     before = wide.mapped(Tensor.clone)
     try:
         returned = reference.compute(widened_dtypes(before.mapped(Tensor.clone).args))
@@ -97,7 +115,15 @@ def _problem(reference: Reference, call: Call) -> str | None:
             return f'{part}: its axes "{axes}" give {list(spec.shape or ())}, but the reference gives {list(got.shape)}'
         if got.dtype != wanted and not (got.dtype == torch.float64 and wanted.is_floating_point):
             return f"{part}: it is declared as {spec.dtype}, but the reference gives {got.dtype}"
+        if wanted.is_floating_point and _is_float32(got):
+            return f"{part}: the reference computes it in float32; it must stay in float64, so drop any .float()"
     return _dependent_axis(reference, wide, results)
+
+
+def _is_float32(values: Tensor) -> bool:
+    """Whether it has no more digits than that. A few different values may be constants, or chance."""
+    inexact = values[values.float().half() != values.float()]
+    return len(inexact.unique()) > 8 and bool((inexact.float() == inexact).all())
 
 
 def _dependent_axis(reference: Reference, operands: Operands, whole: Tensors) -> str | None:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from opconform.cases.canonical import MAX_RANK
 from opconform.cases.geometry import restride
-from opconform.cases.model import Arguments, Fill, Shape, TensorSpec, with_tensors
+from opconform.cases.model import Arguments, Fill, Shape, TensorSpec, tensors_among, with_tensors
 from opconform.cases.names import member_name
 from opconform.declaration.axes import SPATIAL, Axis, Computed, Fixed, Term, Windowed
 from opconform.declaration.params import Dim, Index, Param, Shaped, Size, Sizes, Tensor, Tensors
@@ -211,6 +211,23 @@ class Binder:
             changes[name] = reshaped(args[parameter][int(member)] if member else args[name], shape)
             if isinstance(param, Index):
                 changes[name] = _within(changes[name], new.sizes[param.into, 0])
+        return with_tensors(args, changes)
+
+    def without(self, args: Arguments, binding: Binding, slot: Slot) -> Arguments:
+        """`args` without this dimension. A tensor that had it becomes contiguous, since a layout goes with a rank."""
+        changes: dict[str, Any] = {}
+        remaining = {}
+        for name, shape in self.shapes(args).items():
+            dimensions = binding.arrangement.dimensions[name]
+            remaining[name] = tuple(slots for slots in dimensions if slots != (slot,))
+            shorter = tuple(size for size, slots in zip(shape, dimensions) if slots != (slot,))
+            if shorter != tuple(shape):
+                tensor = tensors_among(args).get(name)
+                changes[name] = TensorSpec(tensor.dtype, shorter, fill=tensor.fill) if tensor else shorter
+        for name, axis in self._dims.items():
+            if args[name] is not None:
+                position, rank = position_of(axis, remaining)
+                changes[name] = position if args[name] >= 0 else position - rank
         return with_tensors(args, changes)
 
 

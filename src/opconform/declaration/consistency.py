@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from opconform.cases.canonical import MAX_RANK, is_int
 from opconform.cases.data import KINDS_OF_DATA
-from opconform.cases.model import DtypeName
+from opconform.cases.model import DtypeName, Fill
 from opconform.cases.names import GRADIENT, OUT, OUTPUT
 from opconform.cases.vocabulary import DTYPES
 from opconform.declaration.axes import Axis, Computed, Fixed, Independent, Term, parse_pattern
@@ -75,7 +75,14 @@ def _wrong_types(params: Mapping[str, Param], results: Mapping[str, Output], axe
     ):
         for name, part in parts.items():
             if not isinstance(part, kind):
-                yield f"{noun} {name}", f"it must be something like {example}, not {part!r}"
+                given = f"{type(part).__name__}(...)" if isinstance(part, (Param, Output, Axis)) else repr(part)
+                yield f"{noun} {name}", f"it must be something like {example}, not {given}"
+            elif isinstance(part, Tensor) and not isinstance(part.fill, (Fill, type(None))):
+                yield f"{noun} {name}", f'its fill must be something like Fill("uniform", (0, 1)), not {part.fill!r}'
+            elif isinstance(part, Axis) and name.startswith("*"):
+                yield f"{noun} {name}", "the star belongs in a tensor's axes only; name it here without one"
+            elif isinstance(part, Axis) and not isinstance(part.usual, (tuple, list)):
+                yield f"{noun} {name}", f"usual must be a tuple of sizes, not {part.usual!r}"
     if not results:
         yield "results", "an operator has at least one"
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -81,6 +82,8 @@ def features(call: Call) -> dict[str, Any]:
         found[feature] = SAME if follows else dtype
     for name, tensor in call.all_tensors.items():
         found[name + LAYOUT], found[name + DATA] = tensor.layout, tensor.fill
+        if tensor.fill is not None and tensor.fill == operator.plain_fill(name, call.args):
+            found[name + DATA] = None
     return found | extents(call)
 
 
@@ -106,6 +109,10 @@ def changed(call: Call, changes: dict[str, Any]) -> Call:
         elif name.endswith((LAYOUT, DATA)):
             fields: dict[str, Any] = {"layout": value, "strides": None} if name.endswith(LAYOUT) else {"fill": value}
             tensor, present = name.rpartition(" ")[0], tensors_among(args)
+            if tensor in present and name.endswith(DATA) and (plain := operator.plain_fill(tensor, args)):
+                if value is not None:
+                    raise CaseError(f"other data may leave the domain of {tensor}")
+                fields = {"fill": plain}
             if tensor in present:
                 args = with_tensors(args, {tensor: replace(present[tensor], **fields)})
             elif grad is not None:
@@ -156,6 +163,14 @@ def _fitted(grad: Grad, old: Call, new: Call) -> Grad:
         strides = restride(old.tensors[first].shape, grad.second.strides, new.tensors[first].shape)
         grad = replace(grad, second=replace(grad.second, strides=strides))
     return grad
+
+
+def lower_ranks(call: Call) -> Iterator[Call]:
+    """The call without a dimension of size 1, in each way that it can do without one."""
+    operator = get_operator(call.op)
+    for args in operator.with_lower_ranks(call.args) if extents(call) else ():
+        with suppress(CaseError):
+            yield replace_call(call, operator.with_fitting_out(args))
 
 
 def plain_call(call: Call) -> Call:

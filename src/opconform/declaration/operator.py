@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,12 +12,12 @@ from opconform.cases.model import Arguments, Call, Fill, ResultSpec, Shape, lite
 from opconform.cases.names import OUT, OUTPUT, parameter_of, result_name
 from opconform.cases.vocabulary import DTYPES, FLOATS, FP8
 from opconform.declaration import readers
-from opconform.declaration.axes import Axis, Computed, Independent, Reduced
+from opconform.declaration.axes import Axis, Computed, Independent, Reduced, Windowed
 from opconform.declaration.binding import Binder, Binding, Dimensions, Slot, reshaped, spelled_out
 from opconform.declaration.consistency import Patterns, checked_patterns
 from opconform.declaration.dtypes import Dtypes, SameAs
 from opconform.declaration.params import REQUIRED, DtypeArgument, Index, Output, Param, Size, Sizes, Tensor, Tensors
-from opconform.errors import CaseError, suggest
+from opconform.errors import CaseError, UsageError, suggest
 
 SUM_DATA = ("signed", "whole", "positive", "negative", "offset", "large", "small", "special")
 COPY_DATA = ("signed", "large", "small", "special")
@@ -59,6 +59,9 @@ class Operator:
         has_out: bool = False,
         has_second_derivative: bool = True,
     ) -> None:
+        for part, given in (("params", params), ("results", results), ("axes", axes), ("dtypes", dtypes or {})):
+            if not isinstance(given, Mapping):
+                raise UsageError(f"{name}: {part} must be a dict that gives each a name, not a {type(given).__name__}")
         self.name, self.kin = name, kin or re.sub(r"[123]d$|_$", "", name)
         self.params, self.axes, self.data = dict(params), dict(axes), tuple(data)
         self.dtypes = {
@@ -138,6 +141,13 @@ class Operator:
             return args[name]
         last = min(max(binding.sizes[axis, 0] - 1, 0), DTYPES[args[name].dtype].highest)
         return readers.tensor(replace(args[name], fill=Fill("ints", (0, last))))
+
+    def plain_fill(self, tensor: str, args: Arguments) -> Fill | None:
+        """For a tensor whose values must stay within a domain, the fill that covers it."""
+        param = self.tensor_params.get(parameter_of(tensor))
+        if isinstance(param, Index):
+            return self._with_valid_indices(args | {tensor: replace(args[tensor], fill=None)}, tensor, param.into).fill
+        return param.fill if param else None
 
     def drop_redundant(self, args: Arguments) -> None:
         """Reset arguments that only spell out what their default means."""
@@ -289,6 +299,16 @@ class Operator:
             return args
         changes = {slot: extents[label] for slot, label in self.extent_names(args, old).items()}
         return self.binder.resized(args, old, Binding(old.arrangement, old.sizes | changes))
+
+    def with_lower_ranks(self, args: Arguments) -> Iterator[Arguments]:
+        """`args` without one dimension of size 1, for each that a group can do without. An image keeps its rank."""
+        binding = self.binder.bind(args)
+        if binding is None or self.slots_of(binding, Windowed):
+            return
+        for slot, size in sorted(binding.sizes.items()):
+            ranks, rank = self.axes[slot[0]].ranks, binding.arrangement.ranks.get(slot[0], 0)
+            if size == 1 and rank > 1 and isinstance(ranks, (tuple, list)) and rank - 1 in ranks:
+                yield self.binder.without(args, binding, slot)
 
     def with_fitting_out(self, args: Arguments) -> Arguments:
         """`args` with an `out` that has the result's shape and dtype again, after other arguments changed."""

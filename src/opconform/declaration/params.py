@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,7 +22,11 @@ class Param:
 
     def __init__(self, read: Reader, default: Any = REQUIRED, choices: Sequence[Any] = (), *, least: int = 1) -> None:
         self.read = readers.optional(read) if default is None else read
-        self.default, self.choices, self.least = default, tuple(choices), least
+        self.default, self.choices, self.least = (
+            default,
+            tuple(choices if isinstance(choices, Iterable) else [choices]),
+            least,
+        )
 
 
 class Number(Param):

@@ -12,9 +12,10 @@ from torch import Tensor
 from opconform.cases.model import Call, Shape
 from opconform.cases.names import OUTPUT, is_result, result_label
 from opconform.engine.forms import check_form, forms_of
-from opconform.engine.pieces import Part, Piece, Term, Totals, worst_element
+from opconform.engine.pieces import Part, Piece, Term, Totals, refusal, worst_element
 from opconform.engine.settings import CheckSettings
 from opconform.engine.verdict import Stop, wrong
+from opconform.errors import UsageError
 from opconform.numerics.allowances import MEANINGS, TF32
 from opconform.numerics.compare import Mismatch
 from opconform.numerics.evaluation import Operands, Tensors
@@ -64,10 +65,13 @@ class Judge:
                 return failure
         if self.settings.check == "rtol":
             return self._by_rtol(results)
-        if self._in_blocks:
-            parts = self._in_each_block(results, _judge_and_forget, map_blocks)
-        else:
-            parts = [self._whole.judge(name, got, ()) for name, got in results.items()]
+        try:
+            if self._in_blocks:
+                parts = self._in_each_block(results, _judge_and_forget, map_blocks)
+            else:
+                parts = [self._whole.judge(name, got, ()) for name, got in results.items()]
+        except UsageError as error:  # bounds are built only when they are needed
+            raise Stop(refusal(error)) from None
         verdict, self.mismatch = _summary(parts, results)
         return verdict
 

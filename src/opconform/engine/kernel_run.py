@@ -94,9 +94,10 @@ def gradients(outputs: Tensors, incoming: Tensors, leaves: Tensors, *, create_gr
 
 def backward(call: Call, results: Tensors, tensors: Tensors, leaves: Tensors) -> Derivatives:
     """The derivatives that `call` asks for."""
-    if not all(results[name].requires_grad for name in call.incoming):
+    # One of several results need not depend on the leaves.
+    incoming = {result: tensors[name] for result, name in call.incoming.items() if results[result].requires_grad}
+    if not incoming:
         return Derivatives({}, Unsupported(NO_BACKWARD))
-    incoming = {result: tensors[name] for result, name in call.incoming.items()}
     try:
         if call.is_second_order:
             return _twice(call, results, incoming, tensors, leaves)

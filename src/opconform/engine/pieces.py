@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from opconform.engine.verdict import Stop
-from opconform.errors import describe_error
+from opconform.errors import UsageError, describe_error
 from opconform.numerics.allowances import HALF_ACCUMULATE, HALF_COMPUTE, TF32
 from opconform.numerics.compare import Comparison, Mismatch, compare, largest
 from opconform.numerics.evaluation import Operands
@@ -35,6 +35,8 @@ def refusal(error: Exception) -> Result:
     text = describe_error(error, 500)
     if isinstance(error, MemoryError) or "allocate memory" in text:
         return Result(Status.SKIPPED, f"the reference ran out of memory: {text}")
+    if isinstance(error, UsageError):
+        return Result(Status.INVALID, f"the operator's bound cannot be used: {error}")
     advice = "correct the case, or wrap it in rejects(...) if the backend must raise too"
     return Result(Status.INVALID, f"the CPU rejects this call ({text}); {advice}")
 

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from opconform.cases.names import OUT
 from opconform.custom.files import REGISTERED_IN
-from opconform.declaration.operator import INPLACE
 from opconform.declaration.registry import get_operator
 from opconform.errors import CaseError
 from opconform.intercept import recognise, torch_name
@@ -37,9 +36,15 @@ def _users_call(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Fo
     for op in REGISTERED_IN:
         operator = get_operator(op)
         if name in (op, (operator.torch or "").rpartition(".")[2] or op):
-            # Functions such as F.silu add `inplace=False` themselves.
-            keywords = {key: each for key, each in kwargs.items() if key != OUT and (key != INPLACE or each)}
-            return op, operator.bind(args, keywords)
+            # torch's functions add keywords such as `inplace=False`, `dtype=None` and `_stacklevel` themselves.
+            unused = [key for key, each in kwargs.items() if each is None or each is False or key[0] == "_"]
+            keywords = {
+                key: each for key, each in kwargs.items() if key in operator.params or key not in (OUT, *unused)
+            }
+            try:
+                return op, operator.bind(args, keywords)
+            except CaseError as error:
+                raise CaseError(f"torch's arguments do not fit the registered parameters ({error})") from None
     return None
 
 

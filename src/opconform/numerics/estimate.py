@@ -10,13 +10,14 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from opconform.errors import UsageError
-from opconform.numerics.precision import Precision
+from opconform.numerics.precision import Precision, rounding_of
 
 #: From the gradient of a step's result to that of one operand.
 Pullback = Callable[["Estimate"], "Estimate"]
@@ -24,46 +25,19 @@ Dims = int | tuple[int, ...] | list[int] | None
 
 #: The ulps of each function: the most that CUDA's and OpenCL's tables allow.
 ULPS = {
-    "exp": 3,
-    "log": 3,
-    "sqrt": 3,
-    "rsqrt": 2,
-    "reciprocal": 2.5,
-    "tanh": 5,
-    "erf": 16,
-    "sin": 4,
-    "cos": 4,
-    "pow": 16,
-}
+    "exp": 3, "expm1": 3, "log": 3, "log1p": 2, "sqrt": 3, "rsqrt": 2, "reciprocal": 2.5, "pow": 16,
+    "tanh": 5, "erf": 16, "sin": 4, "cos": 4,
+}  # fmt: skip
 #: Tensor methods that only move, repeat or select data.
-_MOVEMENTS = frozenset(
-    [
-        "view",
-        "reshape",
-        "flatten",
-        "unflatten",
-        "squeeze",
-        "unsqueeze",
-        "transpose",
-        "permute",
-        "movedim",
-        "expand",
-        "contiguous",
-        "clone",
-        "flip",
-        "roll",
-        "narrow",
-        "select",
-        "repeat",
-        "repeat_interleave",
-        "index_select",
-        "gather",
-        "tril",
-        "triu",
-        "unfold",
-        "__getitem__",
-    ]
-)
+_MOVEMENTS = {
+    *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "transpose", "t", "permute", "movedim"),
+    *("expand", "contiguous", "clone", "flip", "roll", "narrow", "select", "repeat", "repeat_interleave"),
+    *("index_select", "gather", "tril", "triu", "unfold"),
+}
+#: They give integers or booleans, which no error may change, so they take only values that have none.
+_DECISIONS = {"argmax", "argmin", "eq", "ne", "lt", "le", "gt", "ge", "isfinite", "isinf", "isnan"}
+#: Functions that are written with the methods of an `Estimate`. `numerics.formulas` fills it.
+FORMULAS: dict[str, Callable[..., Any]] = {}
 _ORDER = itertools.count()
 
 
@@ -111,8 +85,10 @@ class Estimate:
 
     def rounded(self) -> Estimate:
         """It may be rounded to the call's half dtype on its way, and so may its gradient."""
-        p = self.precision
-        error = self.error + p.half_unit * (self.value.abs() + self.error) + p.half_tiny / 2
+        if (half := self.precision.half) is None:
+            return self
+        (unit, tiny), size = rounding_of(half), self.value.abs() + self.error
+        error = (self.error + unit * size + tiny / 2).masked_fill(size > torch.finfo(half).max, math.inf)
         return self._step(self.value, error, (self, Estimate.rounded))
 
     def detach(self) -> Estimate:
@@ -168,6 +144,31 @@ class Estimate:
         ]
         value, error = torch.where(condition, self.value, b.value), torch.where(condition, self.error, b.error)
         return Estimate(value, error, self.precision, sources)
+
+    def maximum(self, other: Any) -> Estimate:
+        """Where the errors leave open which is the larger, the gradient may go to either."""
+        b = self.lifted(other)
+        gap, doubt = self.value - b.value, self.error + b.error
+        is_open = (gap.abs() <= doubt) | (gap == 0)
+        share = Estimate((gap.sign() + 1) / 2, is_open.double(), self.precision)
+        rest = Estimate(1 - share.value, share.error, self.precision)
+        error = torch.where(is_open, self.error.maximum(b.error), torch.where(gap > 0, self.error, b.error))
+        sources: list[tuple[Estimate, Pullback]] = [
+            (self, lambda g: self._gathering(g * share)),
+            (b, lambda g: b._gathering(g * rest)),
+        ]
+        return Estimate(self.value.maximum(b.value), error, self.precision, sources)
+
+    def amax(self, dim: Dims = (), keepdim: bool = False) -> Estimate:
+        """Any element that may be the largest may get the gradient."""
+        dims = () if dim is None else dim
+        top, least = self.value.amax(dims, keepdim=True), (self.value - self.error).amax(dims, keepdim=True)
+        may_win, wins = self.value + self.error >= least, self.value == top
+        is_open = may_win & (may_win.sum(dims, keepdim=True) > 1)
+        share = Estimate(wins / wins.sum(dims, keepdim=True).double(), is_open.double(), self.precision)
+        error = self.error.where(may_win, 0).amax(dims, keepdim=True)
+        largest = Estimate(top, error, self.precision, [(self, lambda g: g * share)])
+        return largest if keepdim else largest.view(self.value.amax(dims).shape)
 
     def masked_fill(self, mask: Tensor, value: float) -> Estimate:
         return self.where(~mask, value)
@@ -243,6 +244,12 @@ class Estimate:
         """Near 1, fast kernels have only an absolute error."""
         return self.function(torch.log, ULPS["log"], lambda _: self.reciprocal()).widened(8 * self.precision.unit)
 
+    def log1p(self) -> Estimate:
+        return self.function(torch.log1p, ULPS["log1p"], lambda _: (self + 1).reciprocal())
+
+    def expm1(self) -> Estimate:
+        return self.function(torch.expm1, ULPS["expm1"] + 1.2 * self.value.clamp(0, 1000), lambda _: self.exp())
+
     def sqrt(self) -> Estimate:
         return self.function(lambda x: x.clamp(min=0).sqrt(), ULPS["sqrt"], lambda y: 0.5 / y)
 
@@ -302,25 +309,56 @@ class Estimate:
         if name in _MOVEMENTS:
             method = "reshape" if name == "view" else name
             return lambda *args, **kwargs: self.moved(lambda values: getattr(values, method)(*args, **kwargs))
+        if name in FORMULAS:
+            return partial(FORMULAS[name], self)
+        if name in _DECISIONS:
+            return partial(self._decided, name)
         if name in ("dim", "ndim", "size", "numel", "dtype", "device"):
             return getattr(self.value, name)
         if name.startswith("_"):
             raise AttributeError(name)
         if name.endswith("_"):  # in place; the formula must go on with what it returns
             return getattr(self, name[:-1])
-        raise UsageError(f"Steps cannot follow an error through {name}; give it a formula without that")
+        raise _unknown(name)
+
+    def _decided(self, name: str, *args: Any, **kwargs: Any) -> Tensor:
+        if any(each.error.any() for each in (self, *args) if isinstance(each, Estimate)):
+            raise UsageError(f"Steps follows {name} only of inputs, since rounding could change it otherwise")
+        return getattr(self.value, name)(
+            *(each.value if isinstance(each, Estimate) else each for each in args), **kwargs
+        )
+
+    def __lt__(self, other: Any) -> Tensor:
+        return self._decided("lt", other)
+
+    def __le__(self, other: Any) -> Tensor:
+        return self._decided("le", other)
+
+    def __gt__(self, other: Any) -> Tensor:
+        return self._decided("gt", other)
+
+    def __ge__(self, other: Any) -> Tensor:
+        return self._decided("ge", other)
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Sequence[Any], kwargs: Any = None) -> Any:
         """`torch.exp(x)` and `F.softmax(x, 1)` mean the methods of the same names."""
         name = function.__name__
         options = {key: each for key, each in (kwargs or {}).items() if each is not None and key != "_stacklevel"}
+        if options.get("inplace") is False:
+            del options["inplace"]
+        if name in ("cat", "stack", "einsum"):  # their first argument is no tensor
+            return FORMULAS[name](*args, **options)
         if name == "where" and args[0].dtype == torch.bool:
             args = (args[1], args[0], *args[2:])
         some = next((each for each in args if isinstance(each, Estimate)), None)
         if some is None:
-            raise UsageError(f"Steps cannot follow an error through {name}; give it a formula without that")
+            raise _unknown(name)
         return getattr(some.lifted(args[0]), name)(*args[1:], **options)
+
+
+def _unknown(name: str) -> UsageError:
+    return UsageError(f"Steps cannot follow an error through {name}; give it a formula without that")
 
 
 def derivatives(seeds: Sequence[tuple[Estimate, Estimate]], leaves: Mapping[str, Estimate]) -> dict[str, Estimate]:

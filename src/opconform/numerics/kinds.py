@@ -37,6 +37,10 @@ class BoundKind:
         """The kind as it applies to an operator with this reference."""
         return self
 
+    def for_result(self, position: int) -> BoundKind:
+        """The kind as it applies to one of several results alone."""
+        return self
+
     def bounds(self, run: Evaluation) -> Bounds:
         """For each of `run.results`."""
         raise NotImplementedError

@@ -37,6 +37,8 @@ class Precision:
     product_error: float
     lenient_unit: float
     lenient_tiny: float
+    #: The half dtype of the call, in which a kernel may store values, though this result is perhaps wider.
+    half: torch.dtype | None = None
     #: Whether sums in half may have overflowed. That excuses nothing in a result that is finite throughout.
     half_overflows: bool = False
     #: For a block of a large call: how many such blocks the kernel's sums run over.
@@ -99,7 +101,8 @@ def _leaning(terms: Bound, magnitude: Tensor, exact: Tensor) -> Tensor:
     return terms / 2 * (exact / magnitude).nan_to_num_(0, 0, 0).square_()
 
 
-def _rounding(dtype: torch.dtype) -> tuple[float, float]:
+def rounding_of(dtype: torch.dtype) -> tuple[float, float]:
+    """Its unit roundoff and its smallest subnormal."""
     info = torch.finfo(dtype)
     return info.eps / 2, info.smallest_normal * info.eps
 
@@ -113,9 +116,9 @@ def precision_for(
         return Precision(dtype, 2.0**-52, 2.0**-1074, torch.finfo(dtype).max, 0, 0, 0, 0, 0)
     half_unit = half_tiny = 0.0
     if dtype in HALVES or dtype in FP8:
-        half_unit, half_tiny = _rounding(dtype)
+        half_unit, half_tiny = rounding_of(dtype)
     product_error = TF32_PRODUCT_ERROR if TF32 in allowed and dtype == torch.float32 else 0.0
     half = dtype if dtype in HALVES else half
-    lenient = _rounding(half) if half and HALF_ACCUMULATE in allowed else (0.0, 0.0)
+    lenient = rounding_of(half) if half and HALF_ACCUMULATE in allowed else (0.0, 0.0)
     largest = torch.finfo(torch.float32).max
-    return Precision(dtype, FLOAT32_UNIT, 2.0**-149, largest, half_unit, half_tiny, product_error, *lenient)
+    return Precision(dtype, FLOAT32_UNIT, 2.0**-149, largest, half_unit, half_tiny, product_error, *lenient, half)

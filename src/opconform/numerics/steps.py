@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch import Tensor
 from opconform.cases.model import with_tensors
 from opconform.cases.names import incoming_name, is_result, second_name
 from opconform.errors import UsageError
+from opconform.numerics import formulas  # noqa: F401  (it teaches an Estimate its composite functions)
 from opconform.numerics.bounds import undecided
 from opconform.numerics.estimate import Estimate, derivatives
 from opconform.numerics.evaluation import Evaluation, Tensors, call_with
@@ -35,11 +36,16 @@ class Steps(BoundKind):
 
     formula: Callable[..., Any] | None = None
     slack: float = 2.0
+    #: Which of the formula's results it bounds, where each result has a bound of its own.
+    position: int | None = field(default=None, repr=False)
     uses_matmul = True
     takes_all_results = True
 
     def with_reference(self, reference: Callable[..., Any]) -> Steps:
         return self if self.formula else replace(self, formula=reference)
+
+    def for_result(self, position: int) -> Steps:
+        return replace(self, position=position)
 
     def bounds(self, run: Evaluation) -> Bounds:
         return self._bounds(run, {}, run.results) if run.is_finite() else undecided(run.results, NOT_FINITE)
@@ -54,7 +60,8 @@ class Steps(BoundKind):
             estimate, exact = estimates(precision)[name], results[name]
             if estimate.shape != exact.shape or _disagree(estimate, exact):
                 raise UsageError(f"{run.operator.name}: the formula of Steps does not give the reference's {name}")
-            return self.slack * estimate.error.nan_to_num(math.inf, math.inf)
+            is_lost = exact.isfinite() & ~estimate.value.isfinite()  # only the formula overflows
+            return self.slack * estimate.error.nan_to_num(math.inf, math.inf).masked_fill(is_lost, math.inf)
 
         return {
             name: Expected(exact, partial(error, name) if exact.is_floating_point() else None)
@@ -69,6 +76,7 @@ class Steps(BoundKind):
             if each.is_floating_point()
         }
         returned = call_with(self.formula, with_tensors(run.args, inputs))
+        returned = returned if self.position is None else returned[self.position]
         names = [name for name in run.results if is_result(name)]
         found = dict(zip(names, returned if isinstance(returned, (tuple, list)) else (returned,)))
         leaves = {name: inputs[name] for name in run.wrt}
@@ -83,4 +91,4 @@ class Steps(BoundKind):
 
 def _disagree(estimate: Estimate, exact: Tensor) -> bool:
     allowed = 64 * estimate.error + _DISAGREEMENT * exact.nan_to_num(0, 0, 0).abs().max()
-    return bool(torch.any((estimate.value - exact).abs() > allowed))
+    return bool(torch.any(((estimate.value - exact).abs() > allowed) & estimate.value.isfinite()))

@@ -29,8 +29,8 @@ class Bounded(Reference):
         super().__init__(operator)
         kinds = [bound] if isinstance(bound, BoundKind) else list(bound)
         self.kinds = [kind.with_reference(function or self._by_keywords) for kind in kinds]
-        if len(kinds) > 1 and any(kind.takes_all_results for kind in kinds):
-            raise UsageError(f"{operator.name}: Steps bounds all results together, so it must be the only bound")
+        if operator.is_declared and len(kinds) not in (1, len(operator.results)):
+            raise UsageError(f"{operator.name} has {len(kinds)} bounds; give one for all its results, or one for each")
         self._function = function
         self.uses_matmul = any(kind.uses_matmul for kind in kinds)
         self.judges_non_finite = all(kind.judges_non_finite for kind in kinds)
@@ -44,14 +44,17 @@ class Bounded(Reference):
     def _kinds_by_result(self, run: Evaluation) -> dict[str, BoundKind] | None:
         """For the floating-point results. None where the first kind takes the run as it is."""
         names = [name for name in run.results if is_result(name)]
-        if self.kinds[0].takes_all_results or (names == [OUTPUT] and run.results[OUTPUT].is_floating_point()):
+        is_joint = len(self.kinds) == 1 and self.kinds[0].takes_all_results
+        if is_joint or (names == [OUTPUT] and run.results[OUTPUT].is_floating_point()):
             return None
         if 1 < len(self.kinds) < len(names):
             raise UsageError(f"{self.operator.name} has {len(names)} results, but {len(self.kinds)} bounds")
         declared = [name for name in self.operator.results if name in names or self.operator.results[name].when]
         order = declared if set(names) <= set(declared) else names
         kinds = dict(zip(order, self.kinds * len(order)))
-        return {name: kinds[name] for name in names if run.results[name].is_floating_point()}
+        return {
+            name: kinds[name].for_result(at) for at, name in enumerate(names) if run.results[name].is_floating_point()
+        }
 
     def bounds(self, run: Evaluation) -> Bounds:
         if (kinds := self._kinds_by_result(run)) is None:

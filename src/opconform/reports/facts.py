@@ -53,7 +53,7 @@ def baseline_notes(info: RunInfo) -> list[str]:
 
 def result_notes(summary: Summary) -> list[str]:
     notes = [
-        f"{count:,} imprecise result{'s are of one kind' if count > 1 else ' is'}, {MEANINGS[kind]}: "
+        f"{count:,} imprecise result{'s are of one kind,' if count > 1 else ' is explained by'} {MEANINGS[kind]}: "
         f"--allow {kind} accepts {'them' if count > 1 else 'it'}."
         for kind, count in summary.precisions.most_common()
         if kind in MEANINGS

@@ -15,6 +15,7 @@ LONG_REDUCTIONS = (1031, 20011)
 #: Many short rows to a block, and more rows than a device has blocks, whose partial sums are then combined.
 MANY_ROWS = (131, 1031)
 LONG_ROW = 1100
+MANY_ELEMENTS_WORK = 4_500_000
 #: A kernel may keep what it derives from a tensor only above some size.
 CACHED = 4099
 
@@ -30,6 +31,7 @@ class WithoutImage(Designer):
         yield from self.usual_sizes()
         yield from self.block_limits()
         yield from self.launch_limits()
+        yield from self.many_elements()
         yield from self.ragged_tails()
         yield from self.long_reductions()
         yield from self.spikes()
@@ -49,6 +51,13 @@ class WithoutImage(Designer):
             axes: Axes = {**space.usual, **switches, "dtype": COMMON_DTYPES, "mixed dtypes": (False, True)}
             for pick in cover({**axes, "data": space.data[:5], "others": (1, 4, 9)}, 2, self.rng):
                 yield self._case({**self._thin({}, pick["others"]), **pick})
+
+    def many_elements(self) -> Iterator[Case]:
+        """More elements than one launch covers: past 2^20 forward, and past 2^18 backward."""
+        first, *others = self.space.extents
+        for rows, direction in ((1031, "forward"), (263, "backward")):
+            sizes = {first: rows, others[-1]: 1027} if others else {first: rows * 1027}
+            yield self._within(MANY_ELEMENTS_WORK, itertools.repeat({**self._thin(sizes, 1), "pass": direction}))
 
     def long_reductions(self) -> Iterator[Case]:
         """Whole numbers show one lost term, and positive data a sum that is kept in half precision."""

@@ -42,9 +42,13 @@ def returned_variables(call: Call) -> list[str]:
 def backward_source(call: Call, *, twice: bool) -> list[str]:
     """The statements that give the first derivatives, and perhaps the second ones."""
     outputs, incoming = _listed(map(result_variable, call.incoming)), list(map(variable_name, call.incoming.values()))
+    seeds = f"{outputs}, [{{}}], {_listed(incoming)}"
+    if len(incoming) > 1:  # one of several results need not depend on the leaves
+        kept = f"[each for each, result in zip({{}}, {outputs}) if result.requires_grad]"
+        seeds = f"{kept.format(outputs)}, [{{}}], {kept.format(_listed(incoming))}"
     leaves = [leaf_variable(call, name) for name in call.differentiated]
     first = ", ".join(map(result_variable, call.differentiated))
-    arguments = f"{outputs}, [{', '.join(leaves)}], {_listed(incoming)}, materialize_grads=True"
+    arguments = f"{seeds.format(', '.join(leaves))}, materialize_grads=True"
     if not twice:
         return [f"[{first}] = torch.autograd.grad({arguments})"]
     directions = ", ".join(variable_name(direction_name(name)) for name in call.differentiated)

@@ -24,6 +24,7 @@ from opconform.declaration.features import (
     default_of,
     extents,
     features,
+    lower_ranks,
     modes,
     optional_tensors,
     options,
@@ -79,7 +80,9 @@ class Shrinker:
         return self.case.calls[-1 if self._only is None else self._only]
 
     def _take(self, changes: dict[str, Any]) -> bool:
-        candidate = vary(self.case, changes, self._only)
+        return self._take_case(vary(self.case, changes, self._only))
+
+    def _take_case(self, candidate: Case | None) -> bool:
         if candidate is None or candidate == self.case or case_cost(candidate).work > self._work:
             return False
         if any(accepts(features(candidate.last)) for accepts in self._avoided):
@@ -104,6 +107,7 @@ class Shrinker:
                 self._only = only
                 self._reset_options()
                 self._reduce_sizes()
+                self._reduce_ranks()
                 self._reduce_options()
             self._only = None
             if self.case == before and not self._trade_sizes():
@@ -151,6 +155,10 @@ class Shrinker:
             elif size is not None:
                 self._lower(size, partial(self._take_one, name))
         self._lower_together()
+
+    def _reduce_ranks(self) -> None:
+        while len(self.case.calls) == 1 and any(self._take_case(Case((call,))) for call in lower_ranks(self.call)):
+            pass
 
     @staticmethod
     def _lower(current: int, take: Callable[[int], bool], floor: int = 1) -> None:
@@ -204,7 +212,8 @@ class Shrinker:
         elif is_int(value) and value < 0:
             self._lower(-value, lambda size: take(-size), floor=0)
         elif type(value) is float and value != default_of(self.call, name):
-            any(map(take, itertools.takewhile(lambda simple: simple != value, (1, 2, 0.5, 1.5))))
+            simpler = get_operator(self.call.op).params[name].choices or (1, 2, 0.5, 1.5)
+            any(map(take, itertools.takewhile(lambda simple: simple != value, simpler)))
 
     def _trade_sizes(self) -> bool:
         """Move a size onto a later axis, so that a limit on a product, or on any axis, always ends on the same one."""
