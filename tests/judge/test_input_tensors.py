@@ -1,9 +1,12 @@
 import pytest
 import torch
 
+from opconform.cases.model import TensorSpec
 from opconform.cases.vocabulary import LAYOUTS
 from opconform.language import parse_case
+from opconform.tensors import fills
 from opconform.tensors.buffers import checksum, make_tensor
+from opconform.tensors.values import TORCH_DTYPES
 
 
 def host(text, seed=0):
@@ -46,3 +49,10 @@ def test_checksum_sees_one_change_and_a_swap():
         swapped[places] = buffer[places[::-1]]
         assert checksum(swapped) != before
     assert checksum(buffer.clone()) == before
+
+
+@pytest.mark.parametrize("dtype", ["f32", "f16", "bf16"])
+def test_the_default_fill_has_the_values_that_scripts_draw(dtype):
+    spec = TensorSpec(dtype, (1000,))
+    quoted = fills.uniform(1000, TORCH_DTYPES[dtype], torch.Generator().manual_seed(5), -1, 1)
+    assert torch.equal(make_tensor(spec, 5).values, quoted)

@@ -18,12 +18,7 @@ def backend_of(name, folder):
     return module["MyChip"]() if "MyChip" in module else {op: module[op] for op in OPERATORS if op in module}
 
 
-TAKEN_FOR_A_DESTINATION = pytest.mark.xfail(strict=True, reason="any parameter named `out` is taken for torch's out=")
-
-
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=TAKEN_FOR_A_DESTINATION if name == "named_out" else ()) for name in VERDICTS]
-)
+@pytest.mark.parametrize("name", VERDICTS)
 def test_its_cases_get_the_same_verdicts(name, tmp_path):
     backend = backend_of(name, tmp_path)
     assert {line: verdict(opconform.check(line, backend)) for line in VERDICTS[name]} == VERDICTS[name]

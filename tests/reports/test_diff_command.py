@@ -1,7 +1,7 @@
 import pytest
 from reports.report_samples import hostile_run, line, opconform, result, store
 
-from opconform.results.diff import Kind, compare_results
+from opconform.results.diff import ChangeKind, compare_results
 
 
 def kinds(old, new):
@@ -11,15 +11,18 @@ def kinds(old, new):
 @pytest.mark.parametrize(
     ("old", "new", "kind"),
     [
-        *((old, "wrong", Kind.BROKE) for old in ("pass", "unsupported", "skipped", None)),
-        *(("pass", new, Kind.BROKE) for new in ("imprecise", "error", "crash", "timeout")),
-        *(("pass", new, Kind.UNCHECKED) for new in ("unsupported", "fallback", "undecided", "skipped", "invalid")),
-        ("wrong", "pass", Kind.FIXED),
-        ("wrong", "unsupported", Kind.UNCHECKED),
-        ("wrong", "crash", Kind.FAILS_DIFFERENTLY),
-        ("fallback", "pass", Kind.NOW_CHECKED),
-        ("wrong", None, Kind.ONLY_OLD),
-        (None, "pass", Kind.ONLY_NEW),
+        *((old, "wrong", ChangeKind.BROKE) for old in ("pass", "unsupported", "skipped", None)),
+        *(("pass", new, ChangeKind.BROKE) for new in ("imprecise", "error", "crash", "timeout")),
+        *(
+            ("pass", new, ChangeKind.UNCHECKED)
+            for new in ("unsupported", "fallback", "undecided", "skipped", "invalid")
+        ),
+        ("wrong", "pass", ChangeKind.FIXED),
+        ("wrong", "unsupported", ChangeKind.UNCHECKED),
+        ("wrong", "crash", ChangeKind.FAILS_DIFFERENTLY),
+        ("fallback", "pass", ChangeKind.NOW_CHECKED),
+        ("wrong", None, ChangeKind.ONLY_OLD),
+        (None, "pass", ChangeKind.ONLY_NEW),
         ("wrong", "wrong", None),
         ("pass", "pass", None),
     ],
@@ -32,14 +35,14 @@ def test_each_change_of_status_has_one_kind(old, new, kind):
     ("old", "new", "shown"), [(0.1, 0.9, True), (0.0, 0.3, True), (0.001, 0.1, False), (0.6, 0.9, False)]
 )
 def test_much_closer(old, new, shown):
-    assert kinds([result(1, closeness=old)], [result(1, closeness=new)]) == [Kind.CLOSER] * shown
+    assert kinds([result(1, closeness=old)], [result(1, closeness=new)]) == [ChangeKind.CLOSER] * shown
 
 
 @pytest.mark.parametrize(
     ("old", "new", "shown"), [(1e-5, 1e-3, False), (1e-5, 0.02, True), (1.0, 1.5, False), (0.1, 0.25, True)]
 )
 def test_slower(old, new, shown):
-    assert kinds([result(1, device_seconds=old)], [result(1, device_seconds=new)]) == [Kind.SLOWER] * shown
+    assert kinds([result(1, device_seconds=old)], [result(1, device_seconds=new)]) == [ChangeKind.SLOWER] * shown
 
 
 def test_tiny_kernels_are_slower_only_if_most_of_them_are():

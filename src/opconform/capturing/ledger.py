@@ -93,7 +93,8 @@ class Ledger:
     def forward(self, op: str, args: Arguments, place: str, wrt: tuple[str, ...]) -> RecordedCall:
         tensors = tensors_among(args, Tensor)
         call = make_call(op, spelled_arguments(args, {name: describe_tensor(each) for name, each in tensors.items()}))
-        tensors.pop(OUT, None)  # its values mean nothing
+        if OUT in call.written:
+            del tensors[OUT]  # its values mean nothing
         with self._lock:
             entry = self._entries.get(call.text) or _DistinctCall(call)
             was_finite = _is_finite(entry)

@@ -27,7 +27,7 @@ class Layout(NamedTuple):
         """The words by which filters and expectations know it."""
         if not self.offset:
             return (self.name,)
-        return (OFFSET,) if self.name == "contiguous" else (self.name, OFFSET)
+        return (OFFSET,) if self.name == "contiguous" else (self.name, OFFSET, f"{self.name}.{OFFSET}")
 
 
 @lru_cache(maxsize=1024)

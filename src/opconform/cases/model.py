@@ -185,6 +185,8 @@ def tensors_among(args: Arguments, kind: type = TensorSpec) -> dict[str, Any]:
     """The arguments of this type, and the members of tuples of them, by name."""
     found = {}
     for name, value in args.items():
+        if value is None or type(value) is int:  # the commonest, and torch's test for a tensor is slow
+            continue
         if isinstance(value, kind):
             found[name] = value
         elif isinstance(value, (tuple, list)) and value and isinstance(value[0], kind):

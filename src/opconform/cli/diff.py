@@ -25,7 +25,7 @@ def diff(
     from opconform.reports.diff import diff_conclusion, diff_sections
     from opconform.reports.facts import gaps
     from opconform.reports.text import SIMULATED
-    from opconform.results.diff import Kind, compare_results
+    from opconform.results.diff import ChangeKind, compare_results
     from opconform.results.folder import ResultsFolder
 
     old, new = ResultsFolder(old_dir, warn), ResultsFolder(new_dir, warn)
@@ -44,7 +44,7 @@ def diff(
     if not found.shared or new_info.failed_start:
         status = 2
     else:
-        status = 1 if found.changes[Kind.BROKE] or (gate and regressed) else 2 if lacking else 0
+        status = 1 if found.changes[ChangeKind.BROKE] or (gate and regressed) else 2 if lacking else 0
     say(diff_conclusion(found), "red" if status == 1 else "yellow" if status or regressed else "green")
     if status == 2:
         cause = "the new run lacks results that could have broken" if found.shared else "there was nothing to compare"

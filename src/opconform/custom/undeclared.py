@@ -95,7 +95,7 @@ class Undeclared(Operator):
         if name is not None and name != OUT and isinstance(args[name], TensorSpec):
             for device in ("meta", "cpu"):
                 with suppress(Exception), torch.inference_mode(False):  # inference tensors count no writes
-                    blanks = _blanks(args, device, widen=True)
+                    blanks = _blanks(self._inputs(args), device, widen=True)
                     call_with(self._reference, blanks)
                     return name if blanks[name]._version else None
         return name
@@ -125,17 +125,21 @@ class Undeclared(Operator):
         shapes = {name: each.shape for name, each in self.result_specs(args).items()}
         return None if shapes[OUTPUT] is None else {name: shape or () for name, shape in shapes.items()}
 
+    def _inputs(self, args: Arguments) -> Arguments:
+        """Without a destination. A parameter `out` that is required, or has another default than None, is none."""
+        return {name: args[name] for name in self.params if name in args}
+
     def _stated_shape(self, args: Arguments) -> Shape | None:
         if self._output_shape is not None:
             with suppress(Exception):
-                return tuple(map(int, call_with(self._output_shape, _blanks(args, "meta", widen=True))))
+                return tuple(map(int, call_with(self._output_shape, _blanks(self._inputs(args), "meta", widen=True))))
         return None
 
     def _probe(self, args: Arguments, *, widen: bool, tracked: bool = False) -> list[Tensor] | None:
         """The reference's results on blank tensors. None if it raises, or returns something else than tensors."""
         for device in ("meta", "cpu"):  # a reference that reads values cannot run on meta tensors
             with suppress(Exception), torch.set_grad_enabled(tracked):
-                returned = call_with(self._reference, _blanks(args, device, widen=widen, tracked=tracked))
+                returned = call_with(self._reference, _blanks(self._inputs(args), device, widen=widen, tracked=tracked))
                 results = list(returned) if isinstance(returned, (tuple, list)) else [returned]
                 return results if all(isinstance(each, Tensor) for each in results) else None
         return None
@@ -144,7 +148,7 @@ class Undeclared(Operator):
         """Each size that can change by itself, with its places. Axes of one size above 1 are taken to be one axis."""
         found: dict[object, list[tuple[str, int]]] = {}
         for name, tensor in tensors_among(args).items():
-            for axis, size in enumerate(tensor.shape if name != OUT else ()):
+            for axis, size in enumerate(tensor.shape if name != OUT or not self.has_out else ()):
                 found.setdefault(size if size > 1 else (name, axis), []).append((name, axis))
         return {f"{places[0][0]} dimension {places[0][1]}": places for places in found.values()}
 
@@ -172,6 +176,5 @@ def _blanks(args: Arguments, device: str, *, widen: bool, tracked: bool = False)
         leaf = torch.full(spec.shape, int(spec.is_float), dtype=dtype, device=device)
         return leaf.requires_grad_().clone() if tracked and spec.is_float else leaf
 
-    args = {name: value for name, value in args.items() if name != OUT}
     real = real_arguments(args, {name: blank(spec) for name, spec in tensors_among(args).items()})
     return widened_dtypes(real) if widen else real

@@ -64,7 +64,8 @@ def _spelled(operator: Operator, args: Arguments) -> list[str]:
         if value is default or (value == default and literal(value) == literal(default)):
             by_position = False
             continue
-        by_position = by_position and name != OUT and (default is REQUIRED or isinstance(value, TensorSpec))
+        by_position = by_position and name in operator.params
+        by_position = by_position and (default is REQUIRED or isinstance(value, TensorSpec))
         parts.append(literal(value) if by_position else f"{name}={literal(value)}")
     return parts
 
@@ -84,7 +85,7 @@ def _with_grad(
     operator: Operator, grad: Grad, tensors: dict[str, TensorSpec], results: dict[str, ResultSpec], text: str
 ) -> tuple[Grad, tuple[str, ...], str]:
     """The canonical `grad`, the tensors that it differentiates by, and `text` inside it."""
-    if OUT in tensors:
+    if operator.has_out and OUT in tensors:
         raise CaseError("grad() does not go with out=, which autograd refuses")
     floats = operator.differentiable(tensors, results)
     output = next((each for each in results.values() if each.differentiable), None)

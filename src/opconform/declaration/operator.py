@@ -104,6 +104,8 @@ class Operator:
     def bind(self, positional: Sequence[Any], keywords: Arguments) -> Arguments:
         """Every parameter's value, in order, as Python would bind them. The values are not checked."""
         names = list(self.params)
+        if not positional and list(keywords) == names:  # they were bound before
+            return dict(keywords)
         if len(positional) > len(names):
             raise CaseError(f"{self.name} takes at most {len(names)} arguments: {', '.join(names)}")
         given = dict(zip(names, positional))
@@ -236,7 +238,7 @@ class Operator:
 
     def destination(self, args: Arguments) -> str | None:
         """The argument that the first result goes into, for `out=` and for a call in place."""
-        if args.get(OUT) is not None:
+        if self.has_out and args.get(OUT) is not None:
             return OUT
         return next(iter(self.params)) if self.name.endswith("_") or args.get(INPLACE) is True else None
 
@@ -312,7 +314,7 @@ class Operator:
 
     def with_fitting_out(self, args: Arguments) -> Arguments:
         """`args` with an `out` that has the result's shape and dtype again, after other arguments changed."""
-        if args.get(OUT) is None:
+        if not self.has_out or args.get(OUT) is None:
             return args
         output = self.result_specs(self.canonical(args))[OUTPUT]
         out = args[OUT] if output.shape is None else reshaped(args[OUT], output.shape)

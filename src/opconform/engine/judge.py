@@ -12,7 +12,7 @@ from torch import Tensor
 from opconform.cases.model import Call, Shape
 from opconform.cases.names import OUTPUT, is_result, result_label
 from opconform.engine.forms import check_form, forms_of
-from opconform.engine.pieces import Part, Piece, Term, Totals, refusal, worst_element
+from opconform.engine.pieces import Addend, Piece, PieceVerdict, Totals, refusal, worst_element
 from opconform.engine.settings import CheckSettings
 from opconform.engine.verdict import Stop, wrong
 from opconform.errors import UsageError
@@ -83,10 +83,10 @@ class Judge:
     def _piece(self, block: Block) -> Piece:
         return Piece(self.reference, block_operands(self.operands, block), self._whole.dtype, self._whole.allowed)
 
-    def _term(self, block: Block, piece: Piece, name: str, precision: Precision) -> Term:
+    def _term(self, block: Block, piece: Piece, name: str, precision: Precision) -> Addend:
         return piece.term(name, block.inputs[name], replace(precision, blocks=len(self._blocks)))
 
-    def _terms(self, name: str, precision: Precision) -> Iterator[Term]:
+    def _terms(self, name: str, precision: Precision) -> Iterator[Addend]:
         return (self._term(block, self._piece(block), name, precision) for block in self._blocks)
 
     def _in_each_block(
@@ -98,7 +98,7 @@ class Judge:
         """What `judge` says of each result's part in each block, and then of the gradients that blocks add up to."""
         precisions = {name: self._whole.precision(got.dtype, self._whole.allowed) for name, got in results.items()}
 
-        def in_block(block: Block) -> tuple[list[Found], dict[str, Term]]:
+        def in_block(block: Block) -> tuple[list[Found], dict[str, Addend]]:
             piece, found, terms = self._piece(block), [], {}
             for name in results:
                 if name in block.summed:
@@ -154,12 +154,12 @@ class Judge:
         return Result(Status.PASS)
 
 
-def _judge_and_forget(piece: Piece, name: str, got: Tensor, region: Region) -> Part:
+def _judge_and_forget(piece: Piece, name: str, got: Tensor, region: Region) -> PieceVerdict:
     """The tensors of all blocks' mismatches would add up to the whole."""
     return replace(piece.judge(name, got, region), mismatch=None)
 
 
-def _summary(parts: list[Part], results: Tensors) -> tuple[Result, Mismatch | None]:
+def _summary(parts: list[PieceVerdict], results: Tensors) -> tuple[Result, Mismatch | None]:
     """The verdict, and the tensors behind its worst element."""
     failed = [part for part in parts if part.wrong]
     if not failed:

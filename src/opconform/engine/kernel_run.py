@@ -46,7 +46,7 @@ def tracked(call: Call, tensors: Tensors) -> Tensors:
 def require(backend: Backend, call: Call) -> None:
     """Raises `Unsupported` if it is plain, before any tensor is made, that the backend cannot run the call."""
     backend.require(call)
-    if OUT in call.tensors and not backend.takes_out(call):
+    if OUT in call.written and not backend.takes_out(call):
         raise Unsupported(f"its {call.op} has no parameter out")
 
 

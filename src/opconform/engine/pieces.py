@@ -42,7 +42,7 @@ def refusal(error: Exception) -> Result:
 
 
 @dataclass
-class Part:
+class PieceVerdict:
     """The outcome for one result in one block."""
 
     name: str
@@ -57,7 +57,7 @@ class Part:
     possible_cause: str | None = None
 
 
-class Term(NamedTuple):
+class Addend(NamedTuple):
     """What one block adds to a region of a gradient."""
 
     region: Region
@@ -95,13 +95,13 @@ class Piece:
         dtype = result if result.is_floating_point and not is_widened else self.dtype
         return precision_for(dtype, allowed, self.dtype if self.dtype in HALVES else None)
 
-    def term(self, name: str, region: Region, precision: Precision) -> Term:
+    def term(self, name: str, region: Region, precision: Precision) -> Addend:
         expected = self.expectations[name]
         exact = expected.exact
         error = expected.error(precision) if expected.error else precision.sum_error(1, exact.abs(), exact)
-        return Term(region, exact, error, expected.undecided)
+        return Addend(region, exact, error, expected.undecided)
 
-    def judge(self, name: str, got: Tensor, index: Region) -> Part:
+    def judge(self, name: str, got: Tensor, index: Region) -> PieceVerdict:
         comparison = self._compare(name, got, self.allowed)
         if comparison.vacuous and self.allowed:  # the result may not need the allowance
             strict = self._compare(name, got, frozenset())
@@ -110,11 +110,13 @@ class Piece:
             comparison = Comparison()
         mismatch = comparison.mismatch
         if mismatch is None:
-            return Part(name, comparison.closeness, comparison.undecided)
+            return PieceVerdict(name, comparison.closeness, comparison.undecided)
         excess, worst = worst_element(mismatch, index)
         count, explanation = int(mismatch.wrong.sum()), self._explain(name, mismatch)
         cause = explanation or self._possible_cause(name, got)
-        return Part(name, 0, None, count, excess, worst, mismatch, explanation, mismatch.relative_error(), cause)
+        return PieceVerdict(
+            name, 0, None, count, excess, worst, mismatch, explanation, mismatch.relative_error(), cause
+        )
 
     def _may_be_half(self, got: Tensor) -> bool:
         return got.dtype in HALVES or (self.dtype in HALVES and got.is_floating_point())
@@ -183,7 +185,7 @@ def worst_element(mismatch: Mismatch, index: Region) -> tuple[float, Worst]:
 class Totals(Piece):
     """The gradients of a large call to which every block adds a term."""
 
-    def __init__(self, whole: Piece, terms_of: Callable[[str, Precision], Iterable[Term]]) -> None:
+    def __init__(self, whole: Piece, terms_of: Callable[[str, Precision], Iterable[Addend]]) -> None:
         """`terms_of` goes over the blocks again. Only the explanation of a failure needs that."""
         super().__init__(whole.reference, whole.operands, whole.dtype, whole.allowed)
         self._terms_of = terms_of
@@ -191,7 +193,7 @@ class Totals(Piece):
         self.expectations = {}
         self._half_expectations = None
 
-    def add(self, name: str, precision: Precision, term: Term) -> None:
+    def add(self, name: str, precision: Precision, term: Addend) -> None:
         if name not in self.expectations:
             self.expectations[name] = Expected(self._zeros(name), partial(self._error, name))
             self._errors[name, precision] = self._zeros(name)

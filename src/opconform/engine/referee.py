@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import pkgutil
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -49,20 +48,21 @@ def host_tensors(call: Call, seed: int, position: int, allocate: Allocator | Non
     }
 
 
-def operands_from(call: Call, tensors: Tensors) -> Operands:
+def operands_from(call: Call, tensors: Tensors, *, finite: bool = False, spread: bool = False) -> Operands:
     """`tensors` holds the call's arguments, incoming gradients and directions."""
-    args = real_arguments(call.args, {name: tensors[name] for name in call.tensors if name != OUT})
-    args.pop(OUT, None)
+    args = real_arguments(call.args, {name: tensors[name] for name in call.tensors})
+    if OUT in call.written:
+        del args[OUT]
     incoming = {result: tensors[name] for result, name in call.incoming.items()}
     wrt = call.differentiated if incoming else ()
     directions = {name: tensors[direction_name(name)] for name in wrt} if call.is_second_order else {}
-    return Operands(args, incoming, wrt, directions)
+    return Operands(args, incoming, wrt, directions, finite, spread)
 
 
 def operands_of(call: Call, hosts: dict[str, HostTensor]) -> Operands:
-    specs = [host.spec for name, host in hosts.items() if name != OUT]
-    operands = operands_from(call, {name: host.values for name, host in hosts.items()})
-    return replace(operands, finite=all(map(is_finite, specs)), spread=all(map(is_spread, specs)))
+    specs = [host.spec for name, host in hosts.items() if name != OUT or OUT not in call.written]
+    values = {name: host.values for name, host in hosts.items()}
+    return operands_from(call, values, finite=all(map(is_finite, specs)), spread=all(map(is_spread, specs)))
 
 
 class Referee:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from opconform.errors import CaseError, UsageError
-from opconform.expectations.index import Index
+from opconform.expectations.index import PatternIndex
 from opconform.expectations.patterns import CASES, WORSE, Pattern
 from opconform.expectations.record import Record
 from opconform.expectations.table import rows_of
@@ -59,7 +59,7 @@ class Expectations:
                     raise UsageError(f'{problem}; narrow it with op, case or where, or write op = "*" if you mean that')
                 warn(problem)
         self.labels = [f"{origin} ({pattern.reason})" for origin, pattern in zip(origins, self.patterns)]
-        self._index, self._unused = Index(self.patterns), dict(enumerate(self.patterns))
+        self._index, self._unused = PatternIndex(self.patterns), dict(enumerate(self.patterns))
         self._unreached = (1 << len(self.patterns)) - 1
         #: By an entry's position and the key that limits the count.
         self.found: Counter[tuple[int, str]] = Counter()

@@ -53,7 +53,7 @@ class _Feature:
         return refused
 
 
-class Index:
+class PatternIndex:
     def __init__(self, patterns: Sequence[Pattern]) -> None:
         self._cases = _Members(each.cases for each in patterns)
         self._ops = _Members(each.ops for each in patterns)

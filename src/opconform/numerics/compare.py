@@ -148,7 +148,9 @@ def _within(
 ) -> Comparison:
     assert expected.error is not None
     # NumPy from here on: its calls cost a fraction of torch's, and most tensors are tiny.
-    values, exact = np.atleast_1d((got.float() if got.dtype in HALVES else got).numpy(), expected.exact.numpy())
+    values, exact = (got.float() if got.dtype in HALVES else got).numpy(), expected.exact.numpy()
+    if not values.ndim:
+        values, exact = values[None], exact[None]
     error = values.astype(np.float64)  # casting first is faster than subtracting mixed types
     error -= exact
     np.abs(error, out=error)
@@ -197,6 +199,8 @@ def _within(
 
 def _admits_zero(exact: np.ndarray, bound: np.ndarray) -> bool:
     """A bound that admits the negated result admits zero too. NaN and infinity say nothing either way."""
+    if abs(exact.item(0)) > bound.item(0):
+        return False
     if bound.shape != exact.shape:
         bound = np.broadcast_to(bound, exact.shape)
     for sizes, limits in ((exact.flat[:_SAMPLE], bound.flat[:_SAMPLE]), (exact, bound)):
@@ -258,17 +262,18 @@ def _unbounded(got: Tensor, exact: Tensor, rounding: torch.dtype) -> Comparison:
 
 def _by_statistics(got: Tensor, exact: Tensor, typical: Bound) -> Mismatch | None:
     """Errors that each stay inside the worst case, yet are too large or lean one way on the whole."""
-    scale = torch.as_tensor(typical, dtype=torch.float64).expand(got.shape)
-    scores = (got - exact) / scale
-    spread = scores.square().mean().sqrt().item()
-    lean = max((scores * exact.sign()).mean().item(), scores.mean().item(), key=abs)
+    right = exact.numpy()
+    errors = ((got.float() if got.dtype in HALVES else got).numpy() - right) / _array(typical)
+    spread = math.sqrt(np.square(errors).sum() / errors.size)
+    lean = max((errors * np.sign(right)).sum(), errors.sum(), key=abs) / errors.size
     if spread > 1:
         statistic = f"the error's root mean square is {spread:.3g} times its limit"
     elif abs(lean) > 0.5:
         statistic = f"the error leans one way: its mean is {abs(lean) / 0.5:.3g} times its limit"
     else:
         return None
-    return Mismatch(got, exact, scale / 2, scores.abs() > 0.5, statistic)
+    scale = torch.as_tensor(typical, dtype=torch.float64).expand(got.shape)
+    return Mismatch(got, exact, scale / 2, torch.from_numpy(np.abs(errors) > 0.5), statistic)
 
 
 def _by_scale(got: Tensor, exact: Tensor, product_error: float) -> Mismatch | None:

@@ -71,7 +71,7 @@ class Evaluation:
 
     def __post_init__(self) -> None:
         if not self.wrt:
-            with torch.no_grad():
+            with torch.set_grad_enabled(False):
                 self.results = self.function(self.args)
             return
         with torch.enable_grad():

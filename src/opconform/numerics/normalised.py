@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -169,15 +170,16 @@ class _Groups:
 
     def quick(self, p: Precision) -> Tensor:
         """The mean's share of `output`, one number for each channel, with the mean square in place of the variance."""
-        squares = torch.linalg.vector_norm(self.x, dim=(2, 3), keepdim=True).square_()
-        least_r = squares.div_(self.n).add_(self.eps).rsqrt_()
-        positions = max(QUICK_POSITIONS, self.x.shape[3] // 8)
-        least_size = self.x[..., :positions].abs().sum((2, 3), keepdim=True)
-        error = least_r.mul_(least_size).mul_(p.unit * (4 + math.sqrt(self.n)) / self.n)
-        error = error * self.gamma + 2 * p.unit * self.beta
+        x = self.x.numpy()  # NumPy's calls cost a fraction of torch's
+        gamma, beta = (each.numpy() if isinstance(each, Tensor) else each for each in (self.gamma, self.beta))
+        squares = torch.linalg.vector_norm(self.x, dim=(2, 3), keepdim=True).numpy() ** 2
+        positions = max(QUICK_POSITIONS, x.shape[3] // 8)
+        least_size = np.abs(x[..., :positions]).sum((2, 3), keepdims=True)
+        error = least_size * (p.unit * (4 + math.sqrt(self.n)) / self.n) / np.sqrt(squares / self.n + self.eps)
+        error = error * gamma + np.full((*x.shape[1:3], 1), 2 * p.unit) * beta
         shape = self.run.results[OUTPUT].shape
         leading = shape[: len(shape) - self._position_rank]
-        return error.expand(*self.x.shape[:3], 1).reshape((*leading, *[1] * self._position_rank))
+        return torch.from_numpy(error.reshape((*leading, *[1] * self._position_rank)))
 
     def output(self, p: Precision) -> Tensor:
         error = self.gamma * self._normalised_error(p)[1] + (2 * p.unit * self.beta + 4 * p.tiny)

@@ -36,13 +36,14 @@ def torch_source(call: Call) -> str | None:
 
 
 @cache
-def _owner(name: str) -> Any:
-    return resolve_name(name.rpartition(".")[0])
+def _place(name: str) -> tuple[Any, str]:
+    owner, _, attribute = name.rpartition(".")
+    return resolve_name(owner), attribute
 
 
 def resolved(name: str) -> Kernel:
     """The function with this dotted name, as it is now: a backend may have replaced it."""
-    return getattr(_owner(name), name.rpartition(".")[2])
+    return getattr(*_place(name))
 
 
 def real_arguments(args: Arguments, tensors: Mapping[str, Any]) -> Arguments:
@@ -70,13 +71,14 @@ def split_arguments(
     Where `function` has its own name for a parameter, that name is used.
     """
     positional, keywords = [], {}
-    for name, default, keyword in _passing(get_operator(op) if isinstance(op, str) else op, function):
+    operator = get_operator(op) if isinstance(op, str) else op
+    for name, default, keyword in _passing(operator, function):
         value = arguments[name]
         if keyword is None:
             positional.append(value)
         elif isinstance(value, Tensor) or value != default or (type(value) is float and value == 0):
             keywords[keyword] = value
-    if arguments.get(OUT) is not None:
+    if operator.has_out and arguments.get(OUT) is not None:
         keywords[OUT] = arguments[OUT]
     return positional, keywords
 

@@ -7,21 +7,21 @@ from collections.abc import Iterator
 
 from opconform.reports.facts import one_line
 from opconform.reports.text import plural, rerun_command
-from opconform.results.diff import Change, Diff, Kind, environment_changes
+from opconform.results.diff import Change, ChangeKind, Diff, environment_changes
 from opconform.results.run_info import RunInfo
 
 #: Each kind's heading and colour.
 _HEADINGS = {
-    Kind.BROKE: ("Broke", "red"),
-    Kind.FIXED: ("Fixed", "green"),
-    Kind.UNCHECKED: ("Became unsupported, or otherwise unchecked", "yellow"),
-    Kind.NOW_CHECKED: ("Now checked, and passing", "green"),
-    Kind.FAILS_DIFFERENTLY: ("Failing in another way", "yellow"),
-    Kind.WORSE: ("Failing much worse, or with another exception", "yellow"),
-    Kind.CLOSER: ("Much closer to the bound", "yellow"),
-    Kind.SLOWER: ("Slower", "yellow"),
-    Kind.ONLY_OLD: ("Only in the old run", None),
-    Kind.ONLY_NEW: ("Only in the new run, and not failing", None),
+    ChangeKind.BROKE: ("Broke", "red"),
+    ChangeKind.FIXED: ("Fixed", "green"),
+    ChangeKind.UNCHECKED: ("Became unsupported, or otherwise unchecked", "yellow"),
+    ChangeKind.NOW_CHECKED: ("Now checked, and passing", "green"),
+    ChangeKind.FAILS_DIFFERENTLY: ("Failing in another way", "yellow"),
+    ChangeKind.WORSE: ("Failing much worse, or with another exception", "yellow"),
+    ChangeKind.CLOSER: ("Much closer to the bound", "yellow"),
+    ChangeKind.SLOWER: ("Slower", "yellow"),
+    ChangeKind.ONLY_OLD: ("Only in the old run", None),
+    ChangeKind.ONLY_NEW: ("Only in the new run, and not failing", None),
 }
 _OPERATORS_NAMED = 6
 
@@ -36,17 +36,17 @@ def diff_sections(diff: Diff, old: RunInfo, new: RunInfo, limit: int) -> Iterato
         if changes:
             lines = [line for change in changes[: limit or None] for line in _describe(kind, change)]
             lines += _rest(len(changes), limit)
-            if kind is Kind.BROKE:
+            if kind is ChangeKind.BROKE:
                 lines.append("again: " + rerun_command(changes[0].case, new).replace("\n", " "))
             yield f"{heading}: {plural(len(changes), 'case')}{_by_operator(changes)}", colour, lines
-        if kind is Kind.SLOWER and (slower := diff.slower_operators):
+        if kind is ChangeKind.SLOWER and (slower := diff.slower_operators):
             lines = [f"{one_line(op)}: {median:.1f}x, the median of {cases:,} cases" for op, median, cases in slower]
             heading = f"Slower throughout: {plural(len(slower), 'operator')}"
             yield heading, colour, lines[: limit or None] + _rest(len(lines), limit)
 
 
 def diff_conclusion(diff: Diff) -> str:
-    broke, fixed = len(diff.changes[Kind.BROKE]), len(diff.changes[Kind.FIXED])
+    broke, fixed = len(diff.changes[ChangeKind.BROKE]), len(diff.changes[ChangeKind.FIXED])
     besides = f" {diff.worse:,} became much worse." * bool(diff.worse)
     besides += f" No longer checked: {plural(diff.lost, 'case')}." * bool(diff.lost)
     return (
@@ -67,20 +67,20 @@ def _by_operator(changes: list[Change]) -> str:
     return f" ({', '.join(names + ['...'] * (len(ranked) > len(names)))})" if len(ranked) > 1 else ""
 
 
-def _describe(kind: Kind, change: Change) -> list[str]:
+def _describe(kind: ChangeKind, change: Change) -> list[str]:
     old, new = change.old, change.new
-    if old and new and kind is Kind.CLOSER:
+    if old and new and kind is ChangeKind.CLOSER:
         what = f"{old.closeness:.2f} -> {new.closeness:.2f} of the bound"
-    elif old and new and old.seconds and new.device_seconds and kind is Kind.SLOWER:
+    elif old and new and old.seconds and new.device_seconds and kind is ChangeKind.SLOWER:
         what = f"{_duration(old.seconds)} -> {_duration(new.device_seconds)} ({new.device_seconds / old.seconds:,.1f}x)"
-    elif old and old.failure and new and kind is Kind.WORSE and old.failure.worst and new.worst:
+    elif old and old.failure and new and kind is ChangeKind.WORSE and old.failure.worst and new.worst:
         what = f"an error of {old.failure.relative_error:.2g} -> {new.relative_error:.2g} of the largest value"
     else:
         what = f"{old.status if old else 'absent'} -> {new.status if new else 'absent'}"
     lines = [f"{one_line(change.case, None)}    {what}"]
-    if old and old.failure and kind is Kind.WORSE:
+    if old and old.failure and kind is ChangeKind.WORSE:
         lines.append(f"    before: {one_line(old.failure.reason)}")
-    if new and new.reason and kind is not Kind.ONLY_NEW:
+    if new and new.reason and kind is not ChangeKind.ONLY_NEW:
         lines.append(f"    {one_line(new.reason)}")
     if new and new.known is not None:
         lines.append(f"    a known failure: {one_line(new.known)}")

@@ -19,7 +19,7 @@ Column = tuple[str, str]
 
 
 @dataclass
-class Cell:
+class MatrixCell:
     tone: str
     #: Short enough for the cell, and in full.
     label: str
@@ -28,8 +28,8 @@ class Cell:
 
 @dataclass
 class Family:
-    cells: dict[Column, Cell]
-    operators: dict[str, dict[Column, Cell]]
+    cells: dict[Column, MatrixCell]
+    operators: dict[str, dict[Column, MatrixCell]]
     folded: bool
 
 
@@ -64,11 +64,11 @@ def build_matrix(census: Census) -> Matrix:
     return Matrix(columns, families)
 
 
-def _cells(row: dict[Column, Counter[str]]) -> dict[Column, Cell]:
+def _cells(row: dict[Column, Counter[str]]) -> dict[Column, MatrixCell]:
     return {column: _cell(counts) for column, counts in row.items() if counts}
 
 
-def _cell(counts: Counter[str]) -> Cell:
+def _cell(counts: Counter[str]) -> MatrixCell:
     """It takes the colour of its worst state, and shows how many cases fail."""
     present = [state for state in STATES if counts[state]]
     tone = TONES[present[0]]
@@ -76,7 +76,7 @@ def _cell(counts: Counter[str]) -> Cell:
     label = short_count(failed) if failed else {"known": "k", "inherited": "i", "unchecked": "\u2013"}.get(tone, "")
     if tone == "unchecked" and counts["pass"]:
         tone, label = "partial", ""
-    return Cell(tone, label, ", ".join(f"{counts[state]:,} {state}" for state in present))
+    return MatrixCell(tone, label, ", ".join(f"{counts[state]:,} {state}" for state in present))
 
 
 def short_count(count: int) -> str:

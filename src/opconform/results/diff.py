@@ -25,7 +25,7 @@ WORSE_FACTOR, GROSS_FACTOR, GROSS_ERROR = 10, 4, 0.5
 MANY_WRONG = 32
 
 
-class Kind(Enum):
+class ChangeKind(Enum):
     BROKE = auto()
     FIXED = auto()
     UNCHECKED = auto()
@@ -63,7 +63,7 @@ class SlowerOperator(NamedTuple):
 
 @dataclass
 class Diff:
-    changes: dict[Kind, list[Change]] = field(default_factory=lambda: {kind: [] for kind in Kind})
+    changes: dict[ChangeKind, list[Change]] = field(default_factory=lambda: {kind: [] for kind in ChangeKind})
     slower_operators: list[SlowerOperator] = field(default_factory=list)
     old_total: int = 0
     new_total: int = 0
@@ -95,17 +95,17 @@ def compare_results(old: Iterable[Result], new: Iterable[Result], *, same_data: 
         worse = was is not None and was.failure is not None and _is_much_worse(was.failure, result)
         diff.worse += worse
         diff.lost += was is not None and _was_lost(was, result) and (same_data or result.status is not Status.UNDECIDED)
-        if kind := _status_change(was and was.status, result.status) or (Kind.WORSE if worse else None):
+        if kind := _status_change(was and was.status, result.status) or (ChangeKind.WORSE if worse else None):
             diff.changes[kind].append(Change(result.case, was, result, worse))
         elif was and result.status is Status.PASS:
             share, seconds = result.closeness, result.device_seconds
             if share and was.closeness is not None and _much_closer(was.closeness, share):
-                diff.changes[Kind.CLOSER].append(Change(result.case, was, result, share))
+                diff.changes[ChangeKind.CLOSER].append(Change(result.case, was, result, share))
             if seconds and was.seconds:
                 ratios[result.op].append(seconds / was.seconds)
                 if seconds >= SLOWER_FACTOR * was.seconds + SLOWER_MARGIN_SECONDS:
-                    diff.changes[Kind.SLOWER].append(Change(result.case, was, result, seconds - was.seconds))
-    diff.changes[Kind.ONLY_OLD] = [Change(case, before[case], None) for case in unmatched]
+                    diff.changes[ChangeKind.SLOWER].append(Change(result.case, was, result, seconds - was.seconds))
+    diff.changes[ChangeKind.ONLY_OLD] = [Change(case, before[case], None) for case in unmatched]
     diff.lost += sum(before[case].status.checked for case in unmatched)
     for changes in diff.changes.values():  # the journal's order depends on the workers; short lines make good examples
         changes.sort(key=lambda change: (-change.size, len(change.case), change.case))
@@ -147,16 +147,16 @@ def _much_closer(old: float, new: float) -> bool:
     return new >= max(CLOSER_FACTOR * old, old + CLOSER_STEP)
 
 
-def _status_change(old: Status | None, new: Status) -> Kind | None:
+def _status_change(old: Status | None, new: Status) -> ChangeKind | None:
     if old is new:
         return None
     if new.fails:
-        return Kind.FAILS_DIFFERENTLY if old and old.fails else Kind.BROKE
+        return ChangeKind.FAILS_DIFFERENTLY if old and old.fails else ChangeKind.BROKE
     if old is None:
-        return Kind.ONLY_NEW
+        return ChangeKind.ONLY_NEW
     if new is Status.PASS:
-        return Kind.FIXED if old.fails else Kind.NOW_CHECKED
-    return Kind.UNCHECKED
+        return ChangeKind.FIXED if old.fails else ChangeKind.NOW_CHECKED
+    return ChangeKind.UNCHECKED
 
 
 def environment_changes(old: RunInfo, new: RunInfo) -> list[tuple[str, str, str]]:

@@ -159,16 +159,18 @@ class Result:
         call = case.last
         layouts = [tensor.layout for tensor in call.tensors.values()] + ([call.grad.layout] if call.grad else [])
         layout = next((layout for layout in layouts if layout != "contiguous"), "contiguous")
-        return replace(
-            self,
+        result = object.__new__(Result)  # several times quicker than `replace`, and every case comes by here
+        vars(result).update(
+            vars(self),
             case=case.id,
             op=call.op,
             dtype=call.dtype,
             layout=PERMUTED if layout_of(layout).name == PERMUTED else layout,
-            mode=" ".join(value for value in call.args.values() if isinstance(value, str)) or None,
+            mode=" ".join([value for value in call.args.values() if isinstance(value, str)]) or None,
             backward=call.grad is not None,
             **changes,
         )
+        return result
 
     @property
     def fails_run(self) -> bool:

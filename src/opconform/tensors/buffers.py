@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -22,6 +23,12 @@ Allocator = Callable[[int, torch.dtype], Tensor]
 def poison(dtype: str) -> float:
     """NaN spreads through sums; an integer next to the largest wins every maximum."""
     return math.nan if DTYPES[dtype].is_float else DTYPES[dtype].highest - 2
+
+
+@cache
+def _guard(dtype: str) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.full((GUARD,), poison(dtype), dtype=TORCH_DTYPES[dtype], device="cpu")
 
 
 @dataclass(frozen=True)
@@ -49,6 +56,9 @@ def drawn_shape(spec: TensorSpec) -> tuple[int, ...]:
 
 def make_tensor(spec: TensorSpec, seed: int, allocate: Allocator | None = None) -> HostTensor:
     where, dtype = geometry(spec.shape, spec.layout, spec.strides), TORCH_DTYPES[spec.dtype]
+    if spec.layout == "contiguous" and 0 < (count := spec.numel) <= DRAW:  # the commonest by far
+        buffer = torch.cat([draw(spec, seed, 0, count), _guard(spec.dtype)])
+        return HostTensor(spec, where, buffer, buffer.as_strided(spec.shape, where.strides))
     if spec.numel > DRAW:
         buffer = allocate(where.end + GUARD, dtype) if allocate else torch.empty(where.end + GUARD, dtype=dtype)
         gapless = where.end == spec.numel and spec.strides is None  # which spares a pass over it

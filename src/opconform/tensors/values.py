@@ -49,7 +49,10 @@ def draw(spec: TensorSpec, seed: int, start: int, count: int) -> Tensor:
         return torch.from_numpy(np.array(_saved(spec, fill.args[0])[start : start + count])).to(dtype)
     if not hasattr(_local, "generator"):
         _local.generator = torch.Generator()
-    return RANDOM_FILLS[fill.kind](count, dtype, _local.generator.manual_seed(seed + start // DRAW), *fill.args)
+    generator = _local.generator.manual_seed(seed + start // DRAW)
+    if fill is _UNIFORM and dtype != torch.float64 and count < DRAW:  # the same values, in fewer steps
+        return torch.empty(count, dtype=torch.float32).uniform_(-1, 1, generator=generator).to(dtype)
+    return RANDOM_FILLS[fill.kind](count, dtype, generator, *fill.args)
 
 
 def _saved(spec: TensorSpec, path: str) -> np.ndarray:

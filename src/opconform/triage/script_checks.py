@@ -184,7 +184,7 @@ class Check:
 
     def _expected(self, name: str, exact: Tensor) -> list[str] | None:
         """Statements that set `expected`: by torch in float64 where plain torch gives the reference's answer."""
-        call = replace_call(self.call, {OUT: None}) if OUT in self.call.args else self.call
+        call = replace_call(self.call, {OUT: None}) if OUT in self.call.written else self.call
         function = torch_source(call)
         # Autograd counts the devices at its first pass, and would not know one that is registered later.
         may_run = is_result(name) or self.inputs.device.startswith(("cpu", "cuda"))

@@ -32,7 +32,7 @@ DENSE_LIMIT = 2**14
 SURE_WEIGHT = 0.05
 
 
-class Axis(NamedTuple):
+class ResizedAxis(NamedTuple):
     size: int
     out: int
     scale: float  # input pixels for each output pixel
@@ -109,7 +109,7 @@ class ResizeReference(Reference):
         axes, align = [], bool(args["align_corners"])
         for size, out, factor in zip(args["input"].shape[2:], run.results[OUTPUT].shape[2:], self._factors(run.args)):
             scale = (size - 1) / max(out - 1, 1) * (out > 1) if align else 1 / factor if factor else size / out
-            axes.append(Axis(size, out, scale, args["mode"], align, args["antialias"]))
+            axes.append(ResizedAxis(size, out, scale, args["mode"], align, args["antialias"]))
         if self.moves_data(run.args):
             return _nearest(run, axes)
         if run.dtype == torch.uint8:
@@ -127,7 +127,7 @@ def _apply(matrices: Sequence[Tensor], values: Tensor, *, transposed: bool = Fal
     return values.view(-1, planes[0] * planes[1]).t().reshape(*planes, *reversed(shape))
 
 
-def _matrix(axis: Axis, taps: Tensor, weights: Tensor) -> Tensor:
+def _matrix(axis: ResizedAxis, taps: Tensor, weights: Tensor) -> Tensor:
     """Taps beyond an edge read the edge."""
     taps = taps.clamp(0, axis.size - 1).long()
     if axis.size * axis.out <= DENSE_LIMIT:
@@ -136,12 +136,12 @@ def _matrix(axis: Axis, taps: Tensor, weights: Tensor) -> Tensor:
     return torch.sparse_coo_tensor(places, weights.flatten(), (axis.out, axis.size), check_invariants=False)
 
 
-def _weights(axis: Axis, precision: Precision) -> Weights:
+def _weights(axis: ResizedAxis, precision: Precision) -> Weights:
     small = axis.size * axis.out <= DENSE_LIMIT
     return (_remembered_weights if small else _find_weights)(axis, precision.unit, precision.lenient_unit)
 
 
-def _find_weights(axis: Axis, unit: float, lenient_unit: float) -> Weights:
+def _find_weights(axis: ResizedAxis, unit: float, lenient_unit: float) -> Weights:
     cubic = ANTIALIAS_CUBIC if axis.antialias else CUBIC
     kind = {"bicubic": cubic, "lanczos": LANCZOS}.get(axis.mode, LINEAR)
     stretch = max(axis.scale, 1) if axis.antialias else 1
@@ -166,7 +166,7 @@ def _find_weights(axis: Axis, unit: float, lenient_unit: float) -> Weights:
 _remembered_weights = lru_cache(maxsize=1024)(_find_weights)
 
 
-def _weighted(run: Evaluation, axes: list[Axis], name: str) -> Expected:
+def _weighted(run: Evaluation, axes: list[ResizedAxis], name: str) -> Expected:
     def by_weights(got: Tensor, precision: Precision) -> Expected:
         source = run.args["input"] if name == OUTPUT else run.gradient
         matrices = [_weights(axis, precision).signed for axis in axes]
@@ -177,7 +177,7 @@ def _weighted(run: Evaluation, axes: list[Axis], name: str) -> Expected:
     return Expected(run.results[name], error, otherwise=by_weights if run.dtype == torch.float64 else None)
 
 
-def _weighted_error(run: Evaluation, axes: list[Axis], name: str, precision: Precision) -> Tensor:
+def _weighted_error(run: Evaluation, axes: list[ResizedAxis], name: str, precision: Precision) -> Tensor:
     weights, backward = [_weights(axis, precision) for axis in axes], name != OUTPUT
     source = run.gradient if backward else run.args["input"]
     sizes = source.abs()
@@ -188,7 +188,7 @@ def _weighted_error(run: Evaluation, axes: list[Axis], name: str, precision: Pre
     return precision.unless_overflow(error, 4 * terms * sizes.max())
 
 
-def _bytes(run: Evaluation, axes: list[Axis]) -> Expected:
+def _bytes(run: Evaluation, axes: list[ResizedAxis]) -> Expected:
     """uint8 kernels may round and clamp between the horizontal and the vertical pass."""
     exact = run.results[OUTPUT].clamp(0, 255)
     vertical, horizontal = (_weights(axis, precision_for(torch.float32)).signed for axis in axes)
@@ -198,7 +198,7 @@ def _bytes(run: Evaluation, axes: list[Axis]) -> Expected:
     return Expected(exact, lambda _: 1 + (exact - clamped).abs())
 
 
-def _candidates(axis: Axis) -> tuple[Tensor, Tensor]:
+def _candidates(axis: ResizedAxis) -> tuple[Tensor, Tensor]:
     """The lower and the upper source pixel that each output may take. torch finds them in float32 for any dtype."""
     source = (torch.arange(axis.out, dtype=torch.float64) + 0.5 * (axis.mode == "nearest-exact")) * axis.scale
     exact = (axis.scale * 1024).is_integer() and max(axis.size, axis.out) < 8192
@@ -207,7 +207,7 @@ def _candidates(axis: Axis) -> tuple[Tensor, Tensor]:
     return low, high
 
 
-def _nearest(run: Evaluation, axes: list[Axis]) -> Bounds:
+def _nearest(run: Evaluation, axes: list[ResizedAxis]) -> Bounds:
     def either_neighbour(got: Tensor, precision: Precision) -> Expected:
         nearest = run.results[OUTPUT]
         for pixels in itertools.product(*map(_candidates, axes)):

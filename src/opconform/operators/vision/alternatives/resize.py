@@ -18,7 +18,7 @@ from opconform.operators.vision.resize_spec import Resize
 
 
 @dataclass(frozen=True)
-class Axis:
+class SampledAxis:
     dim: int
     size: int
     outputs: int
@@ -34,7 +34,7 @@ class Axis:
         return x.index_select(self.dim, index.clamp(0, self.size - 1))
 
 
-def _plan(call: Invocation, shape: Shape) -> tuple[Arguments, list[Axis]]:
+def _plan(call: Invocation, shape: Shape) -> tuple[Arguments, list[SampledAxis]]:
     """The arguments as `interpolate` takes them, and the axes."""
     spec = get_operator(call.op)
     assert isinstance(spec, Resize)
@@ -50,7 +50,7 @@ def _plan(call: Invocation, shape: Shape) -> tuple[Arguments, list[Axis]]:
             shortcuts = (size, 2 * size) if args["mode"].startswith("nearest") else (size,)
             require(outputs not in shortcuts or factor * size == outputs)
             step = 1 / Fraction(factor)
-        axes.append(Axis(dim, size, outputs, step, bool(args["align_corners"])))
+        axes.append(SampledAxis(dim, size, outputs, step, bool(args["align_corners"])))
     return args, axes
 
 
@@ -61,7 +61,7 @@ def cubic(distance: Tensor, a: float = -0.75) -> Tensor:
     return torch.where(distance <= 1, near, far.where(distance < 2, 0))
 
 
-def _antialias_matrix(axis: Axis, mode: str, dtype: torch.dtype) -> Tensor:
+def _antialias_matrix(axis: SampledAxis, mode: str, dtype: torch.dtype) -> Tensor:
     centres = (torch.arange(axis.outputs, dtype=dtype)[:, None] + 0.5) * float(axis.step)
     distance = (torch.arange(axis.size, dtype=dtype) + 0.5 - centres).abs() / max(float(axis.step), 1)
     if mode == "lanczos":
@@ -73,7 +73,7 @@ def _antialias_matrix(axis: Axis, mode: str, dtype: torch.dtype) -> Tensor:
     return weights / total
 
 
-def _matrix(axis: Axis, args: Arguments, dtype: torch.dtype) -> Tensor:
+def _matrix(axis: SampledAxis, args: Arguments, dtype: torch.dtype) -> Tensor:
     affordable(axis.size * axis.outputs)
     mode = args["mode"]
     if mode == "area":
