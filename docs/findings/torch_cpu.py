@@ -5,8 +5,10 @@
 Each snippet runs in a process of its own, since some crash.
 """
 
+import runpy
 import subprocess
 import sys
+from pathlib import Path
 
 SNIPPETS = {
     "group-norm-parameter-gradient-crash": """
@@ -142,6 +144,8 @@ print("error", (F.interpolate(x, 32767, mode="linear")[0, 0] - exact).abs().max(
 print(F.pixel_unshuffle(torch.empty(0, 2, 4, 4), 2).shape, "expected [0, 8, 2, 2]")
 """,
 }
+for path in sorted(Path(__file__).with_name("torch_cpu_families").glob("*.py")):
+    SNIPPETS |= runpy.run_path(str(path))["SNIPPETS"]
 PRELUDE = "import torch\nimport torch.nn.functional as F\ntorch.manual_seed(0)\ntorch.set_num_threads(1)\n"
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import ast
 import sys
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -22,12 +23,14 @@ from opconform.engine.check import check_case
 from opconform.engine.judge import Judge
 from opconform.engine.referee import Referee, host_tensors, operands_of
 from opconform.engine.settings import CheckSettings
+from opconform.errors import CaseError
 from opconform.faults.backend import VariantBackend
 from opconform.faults.library import alternatives, correct_kernel, faults
 from opconform.intercept import describe_call, recognise
 from opconform.language import parse_case
 from opconform.numerics.allowances import Allowances
-from opconform.operators.invoke import invoke, torch_function
+from opconform.numerics.evaluation import Operands
+from opconform.operators.invoke import invoke, real_arguments, torch_function
 from opconform.operators.registry import get_reference
 from opconform.tensors.values import TORCH_DTYPES
 from opconform.triage.repro import scripts, try_script
@@ -43,6 +46,14 @@ def samples(op):
 
 def operands(call):
     return operands_of(call, host_tensors(call, 0, 0))
+
+
+def with_derivatives(call, second=None):
+    """As far as the call has any."""
+    for grad in (Grad(second=second), Grad()):
+        with suppress(CaseError):
+            return replace_call(call, grad=grad)
+    return call
 
 
 def several(returned):
@@ -72,9 +83,11 @@ class Kernels(TorchDispatchMode):
         self.seen = []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        found = recognise(func, args, kwargs, with_extras=True)
+        before = found and Operands(found[1]).mapped(torch.clone).args  # the kernel may write them
         result = func(*args, **(kwargs or {}))
-        if found := recognise(func, args, kwargs, with_extras=True):
-            self.seen.append((*found, several(result)[0].clone()))
+        if found:
+            self.seen.append((found[0], before, several(result)[0].clone()))
         return result
 
 
@@ -83,7 +96,7 @@ def test_its_spellings_are_recognised(op):
     for call in samples(op):
         args, function = operands(call).args, torch_function(op, call.args)
         name, given = invoke(lambda *args, function=function, **kwargs: recognise(function, args, kwargs), op, args)
-        assert name == (BUILT_IN[op].torch_name(call.args).rpartition(".")[2])
+        assert name in (op, BUILT_IN[op].torch_name(call.args).rpartition(".")[2])
         assert name != op or describe_call(name, given).text == describe_call(op, args).text
         with Kernels() as kernels:
             invoke(function, op, args)
@@ -100,20 +113,21 @@ def test_blocks_and_the_whole_give_one_verdict(op, monkeypatch):
     for name, module in sys.modules.items():
         if name.startswith("opconform.operators.") and hasattr(module, "BLOCK"):
             monkeypatch.setattr(module, "BLOCK", 2)
-    call = replace_call(samples(op)[0], grad=Grad())
+    call = with_derivatives(samples(op)[0])
     tensors = {name: host.values.clone() for name, host in host_tensors(call, 0, 0).items()}
     leaves = kernel_run.tracked(call, tensors)
     results = kernel_run.named_results(
-        call, correct(op, {**call.args, **{n: tensors[n] for n in call.tensors}}), tensors
+        call, correct(op, real_arguments(call.args, {n: tensors[n] for n in call.tensors})), tensors
     )
-    results |= kernel_run.backward(call, results, tensors, leaves).found
+    results |= kernel_run.backward(call, results, tensors, leaves).found if leaves else {}
     results = {name: each.detach() for name, each in results.items()}
     whole, in_blocks = (Judge(call, operands(call), SETTINGS, large=large) for large in (False, True))
-    assert len(list(get_reference(op).blocks(in_blocks.operands, call.output_shape))) > 1
+    blocks = list(get_reference(op).blocks(in_blocks.operands, call.output_shape))
+    assert len(blocks) > 1 or BUILT_IN[op].pieces(call) == 1
     assert whole.verdict(results).status == in_blocks.verdict(results).status == "pass"
     for name, right in results.items():
         spoilt = right.contiguous().clone()
-        spoilt.view(-1)[-1] += 1
+        spoilt.view(-1)[-1] = not spoilt.view(-1)[-1] if spoilt.dtype == torch.bool else spoilt.view(-1)[-1] + 1
         first, second = (judge.verdict({**results, name: spoilt}) for judge in (whole, in_blocks))
         assert (first.status, first.tensor) == (second.status, second.tensor) == ("wrong", name)
         assert first.worst.index == second.worst.index
@@ -134,7 +148,7 @@ def test_every_axis_can_change_by_itself(op):
 def test_a_correct_alternative_passes(op):
     variants = [each for each in alternatives() if op in each.ops]
     assert variants
-    for call in (replace_call(samples(op)[0], grad=Grad(second=Grad())), samples(op)[-1]):
+    for call in (with_derivatives(samples(op)[0], Grad()), samples(op)[-1]):
         statuses = {check_case(Case((call,)), VariantBackend(each), SETTINGS).status for each in variants}
         assert "pass" in statuses
         assert not any(status.fails for status in statuses)
@@ -152,7 +166,9 @@ from opconform.faults.library import correct_kernel
 def {op}(*args, **kwargs):
     result = correct_kernel("{op}")(*args, **kwargs)
     if os.environ["FAULT"] == "1":
-        (result[0] if isinstance(result, tuple) else result).view(-1)[-1] += 1
+        output = result[0] if isinstance(result, tuple) else result
+        last = (-1,) * output.dim()
+        output[last] = not output[last] if str(output.dtype) == "torch.bool" else output[last] + 1
     return result
 """
 

@@ -37,7 +37,7 @@ class Reference(OnnxBackend):
         return lambda feeds: list(map(to_tensor, evaluator.run(None, {k: to_array(x) for k, x in feeds.items()})))
 
 
-CASES = [case for case, _ in read_cases(Path(__file__).with_name("mapping_cases.txt"))]
+CASES = [case for path in sorted(Path(__file__).parent.glob("mapping_cases*.txt")) for case, _ in read_cases(path)]
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)

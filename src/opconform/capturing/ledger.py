@@ -15,8 +15,8 @@ from opconform.capturing.values import Range, save_tensor
 from opconform.cases.model import Arguments, Call, Fill, Grad, tensors_among, with_tensors
 from opconform.cases.names import OUT
 from opconform.declaration.calls import make_call, replace_call
-from opconform.intercept.calls import spelled_arguments
 from opconform.intercept.tensors import describe_tensor
+from opconform.operators.invoke import spelled_arguments
 from opconform.reports.text import plural
 
 #: How many modules a comment names.

@@ -35,13 +35,16 @@ class Operator:
     - `torch` is the dotted name of the function that torch devices run, by default in `torch.nn.functional`.
     - `kin` is shared by operators that differ only in rank or in name, and so often share a fault.
     - `has_out` says that the function takes `out=`. A parameter `inplace`, or a name that ends in an underscore, makes
-      it write its first tensor, as in torch.
+      it write its first tensor, as in torch. `has_in_place` gives a built-in operator such a twin, which shares
+      its bound, its space and its faults.
     """
 
     #: Set by the registry, from the folder that the declaration is in.
     family = "custom"
     #: False for a user's operator that has only a reference, and so no suite.
     is_declared = True
+    #: For a twin that works in place, the operator that returns a new tensor.
+    original: Operator | None = None
     #: Whether its kernels know their parameters by name and have their defaults.
     takes_keywords = True
 
@@ -57,6 +60,7 @@ class Operator:
         torch: str | None = None,
         kin: str | None = None,
         has_out: bool = False,
+        has_in_place: bool = False,
         has_second_derivative: bool = True,
     ) -> None:
         for part, given in (("params", params), ("results", results), ("axes", axes), ("dtypes", dtypes or {})):
@@ -69,6 +73,7 @@ class Operator:
             for variable, each in (dtypes or {"T": FLOATS}).items()
         }
         self.torch, self.has_out, self.has_second_derivative = torch, has_out, has_second_derivative
+        self.has_in_place = has_in_place
         patterns: Patterns = {}
         result_patterns: Patterns = {OUTPUT: ()}
         if self.is_declared:
@@ -88,7 +93,7 @@ class Operator:
     def in_place(self) -> Operator:
         """The twin that writes its first tensor, such as `add_` for `add`. torch has those as methods."""
         twin = self.renamed(f"{self.name}_")
-        twin.torch, twin.has_out = f"torch.Tensor.{twin.name}", False
+        twin.torch, twin.has_out, twin.has_in_place, twin.original = f"torch.Tensor.{twin.name}", False, False, self
         return twin
 
     def torch_name(self, args: Arguments) -> str:
@@ -230,6 +235,8 @@ class Operator:
             if _exists(result, args):
                 dtype = result.dtype or self.main_variable
                 dtype = dtype(args) if callable(dtype) else self.dtype_of(dtype, args)
+                if name == OUTPUT and self.original is not None:
+                    dtype = args[next(iter(self.params))].dtype
                 returned = result.updates is None
                 differentiable = result.differentiable and returned and DTYPES[dtype].has_gradient
                 target = self.destination(args) if name == OUTPUT else result.updates

@@ -20,7 +20,8 @@ def _built_in() -> dict[str, Operator]:
     found = {}
     for family in FAMILIES:
         for operator in importlib.import_module(f"opconform.operators.{family}.spec").OPERATORS:
-            operator.family, found[operator.name] = family, operator
+            for each in (operator, operator.in_place()) if operator.has_in_place else (operator,):
+                each.family, found[each.name] = family, each
     return found
 
 
@@ -57,11 +58,15 @@ def _advice(name: str) -> str:
 
 
 def select_operators(patterns: Iterable[str]) -> set[str]:
-    """The operators that these names, globs and families mean. `pad` is the operator; `padding` is its family."""
+    """The operators that these names, globs and families mean. `pad` is the operator; `padding` is its family.
+
+    An operator brings its twin that works in place.
+    """
     selected: set[str] = set()
     for pattern in (part.strip() for text in patterns for part in text.split(",")):
         family = FAMILY_SPELLINGS.get(pattern.lower(), pattern.lower())
         matches = {name for name in OPERATORS if fnmatchcase(name.lower(), pattern.lower())}
+        matches |= {name for name, each in OPERATORS.items() if each.original and each.original.name in matches}
         matches = matches or {name for name, operator in OPERATORS.items() if operator.family == family}
         if not matches:
             known = [*OPERATORS, *sorted({operator.family for operator in OPERATORS.values()})]

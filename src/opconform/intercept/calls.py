@@ -9,17 +9,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from opconform.cases.model import Arguments, Call, DtypeName, TensorSpec, tensors_among, with_tensors
+from opconform.cases.model import Arguments, Call, TensorSpec, tensors_among
 from opconform.declaration.calls import make_call
 from opconform.declaration.registry import get_operator, is_built_in
 from opconform.errors import CaseError
-from opconform.intercept.spellings import FUNCTIONAL, NATIVE, WITH_EXTRAS
-from opconform.operators.spellings import Found
+from opconform.intercept.spellings import FUNCTIONAL, METHODS, NATIVE, WITH_EXTRAS
+from opconform.operators.invoke import spelled_arguments
+from opconform.operators.spellings import Found, NoComputation
 from opconform.tensors.values import DTYPE_NAMES
 
 _NAMESPACES = ("aten", "npu")
-_NATIVE_MODULES = ("torch", "torch._C._nn", "opconform.simulator.vendor")
-_FUNCTIONAL_MODULE = "torch.nn.functional"
+_NATIVE_MODULES = (
+    "torch",
+    "torch._C._nn",
+    "torch._C._linalg",
+    "torch._C._special",
+    "torch.functional",
+    "opconform.simulator.vendor",
+)
+_FUNCTIONAL_MODULE, _TENSOR_MODULE = "torch.nn.functional", "torch._tensor"
 _DESTINATIONS = ("out", "output", "indices")
 
 
@@ -39,24 +47,28 @@ def recognise(
     `with_extras` admits functions that return more than the operator's results.
     """
     name = torch_name(func)
-    if name not in NATIVE and name not in WITH_EXTRAS:
+    if name not in METHODS and name not in WITH_EXTRAS:
         return None
     module = getattr(func, "__module__", None) or ""
     if module == _FUNCTIONAL_MODULE:
         translate = FUNCTIONAL.get(name)
+    elif module == _TENSOR_MODULE or getattr(func, "__objclass__", None) is torch._C.TensorBase:
+        translate = METHODS.get(name)
     elif module in _NATIVE_MODULES or ("_ops." in module and module.rpartition(".")[2] in _NAMESPACES):
-        translate = NATIVE.get(name) or (WITH_EXTRAS[name] if with_extras else None)
+        translate = NATIVE.get(name) or (WITH_EXTRAS.get(name) if with_extras else None)
     else:
         return None
     if translate is None:
         return None
-    keywords = {key: value for key, value in (kwargs or {}).items() if key not in _DESTINATIONS}
+    keywords = {key: value for key, value in (kwargs or {}).items() if key[0] != "_"}
+    if keywords.keys() & _DESTINATIONS[:2]:
+        keywords = {key: value for key, value in keywords.items() if key not in _DESTINATIONS}
     if "self" in keywords:
         keywords["input"] = keywords.pop("self")
     try:
         op, given = translate(*args, **keywords)
         return (op, _canonical(op, given)) if is_built_in(op) else None
-    except (TypeError, LookupError, AttributeError, CaseError):
+    except (TypeError, LookupError, AttributeError, CaseError, NoComputation):
         return None
 
 
@@ -69,12 +81,6 @@ def describe_call(op: str, args: Arguments, layouts: Mapping[str, str] | None = 
         layout = (layouts or {}).get(name, "contiguous")
         specs[name] = TensorSpec(DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), layout)
     return make_call(op, spelled_arguments(args, specs))
-
-
-def spelled_arguments(args: Arguments, specs: Mapping[str, TensorSpec]) -> Arguments:
-    """Real arguments as a case line has them: with these tensors, by name, and with the names of dtypes."""
-    dtypes = {name: DtypeName(DTYPE_NAMES[each]) for name, each in args.items() if isinstance(each, torch.dtype)}
-    return with_tensors(args, specs) | dtypes
 
 
 def _canonical(op: str, given: Arguments) -> Arguments:

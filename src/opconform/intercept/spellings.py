@@ -16,6 +16,7 @@ _RELATIVES = re.compile("|".join([*(each.relatives for each in _FAMILIES), *(f"^
 FUNCTIONAL: dict[str, Translate] = {op: partial(bound, op) for op in BUILT_IN}
 FUNCTIONAL |= ChainMap(*(dict(each.functional) for each in _FAMILIES))
 NATIVE = FUNCTIONAL | dict(ChainMap(*(dict(each.native) for each in _FAMILIES)))
+METHODS = NATIVE | dict(ChainMap(*(dict(each.methods) for each in _FAMILIES)))
 WITH_EXTRAS = dict(ChainMap(*(dict(each.with_extras) for each in _FAMILIES)))
 #: A function mode sees only the outer call of these.
 COMPOSITES = {name for each in _FAMILIES for name in each.composites}

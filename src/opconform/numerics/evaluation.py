@@ -67,6 +67,8 @@ class Evaluation:
     #: The call's real dtype, that of the operator's first dtype variable.
     dtype: torch.dtype
     spread: bool = False
+    #: The arguments in their real dtypes.
+    real: Arguments = field(default_factory=dict)
     results: Tensors = field(init=False)
 
     def __post_init__(self) -> None:

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from itertools import cycle, islice
+from collections.abc import Callable, Iterable
+from itertools import cycle, islice, repeat
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from opconform.cases.model import Arguments
+from opconform.cases.model import Arguments, TensorSpec, tensors_among
 from opconform.cases.vocabulary import NPU_FORMATS
+from opconform.declaration.operator import INPLACE
 from opconform.declaration.readers import per_axis
 from opconform.declaration.registry import get_operator
 from opconform.numerics.evaluation import Operands
-from opconform.operators.invoke import Kernel
+from opconform.operators.invoke import Kernel, spelled_arguments
 from opconform.operators.reference import widened_dtypes
 from opconform.operators.registry import get_reference
+from opconform.tensors.values import DTYPE_NAMES, TORCH_DTYPES
 
 
 class Invocation:
@@ -27,8 +29,10 @@ class Invocation:
         self.args = args
         #: Lasts from call to call, for faults that keep state.
         self.memory = memory
-        #: The caller's `out=`, or None. It is filled afterwards, unless the kernel returns this very tensor.
+        #: The caller's `out=`, or the tensor of a call in place. It is filled afterwards, unless the kernel returns it.
         self.out = out
+        #: New values for the arguments that the operator updates. `wide` sets them, and they are written last.
+        self.updates: dict[str, Tensor] = {}
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -51,20 +55,33 @@ class Invocation:
 
     def wide(self, **changes: Any) -> Any:
         """The right result in float64, with some arguments changed. It can be differentiated."""
-        args = {name: _widened(value) for name, value in {**self.args, **changes}.items()}
+        reference = get_reference(self.op)
+        args = reference.settled({**self.args, **changes})
+        wide = {name: _widened(value) for name, value in args.items()}
+        updated = reference.operator.updated(args).values()
+        wide |= {name: wide[name].clone() for name in updated}
+        result = reference.compute(widened_dtypes(wide))
+        self.updates = {name: wide[name] for name in updated}
         # As with the arguments, this keeps a strided gradient from torch's backward kernels.
-        return _widened(get_reference(self.op).compute(widened_dtypes(args)))
+        return _widened(result)
 
     def correct(self, **changes: Any) -> Any:
         """The right result, rounded once, with some arguments changed. It can be differentiated."""
-        dtype = self.tensors[0].dtype
+        result, dtypes = self.wide(**changes), self._result_dtypes()
+        rounded = [
+            self.unshared(each.to(dtype) if each.is_floating_point() and dtype.is_floating_point else each)
+            for each, dtype in zip(several(result), dtypes)
+        ]
+        return tuple(rounded) if isinstance(result, tuple) else rounded[0]
 
-        def rounded(result: Tensor) -> Tensor:
-            was_widened = dtype.is_floating_point and result.is_floating_point()
-            return self.unshared(result.to(dtype) if was_widened else result)
-
-        result = self.wide(**changes)
-        return tuple(map(rounded, result)) if isinstance(result, tuple) else rounded(result)
+    def _result_dtypes(self) -> Iterable[torch.dtype]:
+        operator, tensors = get_operator(self.op), tensors_among(self.args, Tensor)
+        if all(each.dtype in (None, operator.main_variable, "i64") for each in operator.results.values()):
+            dtype = operator.main_dtype(self.args)
+            return repeat(TORCH_DTYPES.get(dtype, dtype))
+        specs = {name: TensorSpec(DTYPE_NAMES[each.dtype], tuple(each.shape)) for name, each in tensors.items()}
+        results = operator.result_specs(operator.canonical(spelled_arguments(self.args, specs)))
+        return [TORCH_DTYPES[each.dtype] for each in results.values() if each.returned]
 
     def unshared(self, result: Tensor) -> Tensor:
         """`result`, or a copy if it lies in the memory of an argument."""
@@ -80,11 +97,20 @@ def as_kernel(op: str, implementation: Implementation, memory: dict[Any, Any]) -
     """`implementation` as a function with the signature of torch's, and with the keyword `out`."""
 
     def kernel(*positional: Any, out: Any = None, **keywords: Any) -> Any:
-        args = get_operator(op).bind(positional, keywords)
+        operator = get_operator(op)
+        args = operator.bind(positional, keywords)
         get_reference(op).check(Operands(args))  # in float64 every dtype would do
-        result = implementation(Invocation(op, args, memory, out))
+        if (written := operator.destination(args)) is not None:  # it runs as a call with out=
+            out, args = args[written], {**args, written: args[written].clone()}
+            args |= {INPLACE: False} if INPLACE in args else {}
+        call = Invocation((operator.original or operator).name, args, memory, out)
+        result = implementation(call)
+        for name, values in call.updates.items():
+            args[name].detach().copy_(values.detach())
         if out is None:
             return result
+        if written is not None:
+            return out if result is out else out.copy_(result)
         for target, values in zip(several(out), several(result), strict=True):
             if values is not target:
                 target.resize_(values.shape).copy_(values)  # as in torch, one of the right shape keeps its strides

@@ -8,14 +8,15 @@ from functools import cache, lru_cache
 from pkgutil import resolve_name
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from opconform.cases.model import Arguments, Call, DtypeName, with_tensors
+from opconform.cases.model import Arguments, Call, DtypeName, TensorSpec, with_tensors
 from opconform.cases.names import OUT
 from opconform.declaration.operator import Operator
 from opconform.declaration.params import REQUIRED
 from opconform.declaration.registry import get_operator
-from opconform.tensors.values import TORCH_DTYPES
+from opconform.tensors.values import DTYPE_NAMES, TORCH_DTYPES
 
 Kernel = Callable[..., Any]
 
@@ -53,6 +54,12 @@ def real_arguments(args: Arguments, tensors: Mapping[str, Any]) -> Arguments:
         if type(value) is DtypeName:
             real[name] = TORCH_DTYPES[value.name]
     return real
+
+
+def spelled_arguments(args: Arguments, specs: Mapping[str, TensorSpec]) -> Arguments:
+    """Real arguments as a case line has them: with these tensors, by name, and with the names of dtypes."""
+    dtypes = {name: DtypeName(DTYPE_NAMES[each]) for name, each in args.items() if isinstance(each, torch.dtype)}
+    return with_tensors(args, specs) | dtypes
 
 
 def takes_out(function: Kernel) -> bool:

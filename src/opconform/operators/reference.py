@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -41,6 +42,16 @@ class Reference:
 
     def __init__(self, operator: Operator) -> None:
         self.operator = operator
+
+    def for_twin(self, twin: Operator) -> Reference:
+        """The same reference, for the operator's twin that works in place."""
+        reference = copy.copy(self)
+        reference.operator = twin
+        return reference
+
+    def settled(self, args: Arguments) -> Arguments:
+        """Real arguments, with whatever torch derives from their dtypes spelled out, since float64 would change it."""
+        return args
 
     def compute(self, args: Arguments) -> Any:
         """What the operator returns. It may write into its arguments, as the operator does."""
@@ -118,12 +129,13 @@ class Reference:
         """Raises whatever the reference raises for a call that the CPU rejects."""
         self.check(operands)
         integers_too = self.widens(operands)
+        if (args := self.settled(operands.args)) is not operands.args:
+            operands = replace(operands, args=args)
         wide = operands.mapped(lambda tensor: _dense(tensor, integers_too or tensor.is_floating_point()))
         dtype = self.operator.main_dtype(operands.args)
         dtype = TORCH_DTYPES[dtype] if isinstance(dtype, str) else dtype
-        run = Evaluation(
-            self.operator, self.results, widened_dtypes(wide.args), wide.incoming, wide.wrt, dtype, wide.spread
-        )
+        args = widened_dtypes(wide.args)
+        run = Evaluation(self.operator, self.results, args, wide.incoming, wide.wrt, dtype, wide.spread, operands.args)
         is_empty = run.results[OUTPUT].numel() == 0 or all(each.numel() == 0 for each in self._values(operands))
         bounds = exactly(run.results) if is_empty else self._first_order(run, wide)
         if not wide.directions:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from opconform.declaration.operator import Operator
-from opconform.declaration.registry import get_operator
+from opconform.declaration.registry import BUILT_IN, get_operator
 from opconform.operators.families import import_from_families
 from opconform.operators.reference import Reference
 
@@ -11,6 +11,8 @@ from opconform.operators.reference import Reference
 REFERENCES: dict[Operator, Reference] = {
     reference.operator: reference for module in import_from_families("bounds") for reference in module.REFERENCES
 }
+
+REFERENCES |= {each: REFERENCES[each.original].for_twin(each) for each in BUILT_IN.values() if each.original}
 
 
 def get_reference(op: str) -> Reference:

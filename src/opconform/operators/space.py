@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import random
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -95,9 +96,20 @@ class Space:
     def arguments(self, pick: Pick, rng: random.Random) -> Arguments:
         """The operator's arguments, with a shape for each tensor and a list of shapes for a tuple of them.
 
-        A choice that does not fit the others is adjusted.
+        A `TensorSpec` or a number in the place of a shape is taken as it is. A choice that does not fit the others is
+        adjusted.
         """
         raise NotImplementedError
+
+    def aimed(self, rng: random.Random) -> Iterable[Pick]:
+        """Further rows of `standard`, aimed at this operator's kernels. What they leave out is ordinary."""
+        return ()
+
+    def for_twin(self, twin: Operator) -> Space:
+        """The same space, for the operator's twin that works in place."""
+        space = copy.copy(self)
+        space.operator, space.op, space.name, space.is_alias = twin, twin.name, f"{self.name} in place", True
+        return space
 
     def fill(self, name: str, pick: Pick, args: Arguments) -> Fill | None:
         data, dtype = pick["data"], pick["dtype"]
@@ -139,7 +151,7 @@ class Space:
             if isinstance(shapes, list):
                 members = enumerate(zip(shapes, [layout, *(rng.choice((layout, "contiguous")) for _ in shapes)]))
                 args[name] = tuple(self._tensor(member_name(name, at), *each, pick, args) for at, each in members)
-            elif shapes is not None:
+            elif isinstance(shapes, tuple):
                 tensor = self._tensor(name, shapes, layout, pick, args)
                 args[name] = _writable(tensor) if name in written else tensor
         if pick.get("out layout"):

@@ -48,6 +48,8 @@ class Mlx(Backend):
     def require(self, call: Call) -> None:
         if call.op not in _KERNELS:
             raise Unsupported(f"MLX has no function {call.op}")
+        if call.written:
+            raise Unsupported("MLX writes none of its arguments")
         if call.rejects:  # the conversion's own refusal must not pass for MLX's
             raise Unsupported("MLX has rules of its own for which calls are valid")
         dtypes = {tensor.dtype for tensor in call.tensors.values()}

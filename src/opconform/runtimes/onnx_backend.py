@@ -102,6 +102,8 @@ class Model:
 @lru_cache(maxsize=8)
 def checked_model(call: Call) -> Model:
     """The model for `call`: a valid one, or for `rejects(...)` one that ONNX forbids. Otherwise `Unsupported`."""
+    if call.written:
+        raise Unsupported("an ONNX model writes none of its inputs")
     dtypes = {tensor.dtype for tensor in call.tensors.values()}
     if unknown := dtypes - set(ONNX_TYPES):
         raise Unsupported(f"opconform cannot hand {min(unknown)} tensors to an ONNX runtime")

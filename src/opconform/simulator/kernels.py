@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opconform.declaration.registry import BUILT_IN
+from opconform.operators.families import import_from_families
+from opconform.operators.simulated import Simulated
 from opconform.simulator.internals import without_convolution_libraries
 from opconform.simulator.state import CONV_HF32, state
 
@@ -24,10 +25,15 @@ _COMPUTES = re.compile(
 )
 _MOVES = re.compile(r"constant_pad_nd|pixel_(un)?shuffle")
 
-#: These would keep their statistics in half. They also take float32 parameters beside a half input.
-_NORMS = [name for name, operator in BUILT_IN.items() if operator.family == "norm"]
+_FAMILIES: list[Simulated] = [module.SIMULATED for module in import_from_families("simulated")]
+_WIDENED = {name for each in _FAMILIES for name in each.widened}
+_MIXED = {name for each in _FAMILIES for name in each.mixed}
+_MENDED = {name: mend for each in _FAMILIES for name, mend in each.mended.items()}
 #: Operators, or derivatives of theirs, that torch builds from several others, each with a rounding of its own.
-ROUNDED_IN_STEPS = ("_pad_circular", "affine_grid_generator_backward", "grid_sampler", *_NORMS)
+ROUNDED_IN_STEPS = (
+    *("_pad_circular", "affine_grid_generator_backward", "grid_sampler"),
+    *(name for each in _FAMILIES for name in each.rounded_once),
+)
 #: A convolution is small up to so many samples times groups, and so many input elements times weights.
 _SMALL_PRODUCTS, _SMALL_WORK = 256, 2**34
 
@@ -39,9 +45,9 @@ def host_kernel(operator: Kernel, schema: torch.FunctionSchema) -> Kernel:
     name = schema.name.removeprefix("aten::")
     if _MOVES.search(name):
         return _on_dense_operands(operator, schema, widen=False)
-    if name == "native_group_norm_backward" and not schema.overload_name:
-        operator = _with_unit_weight(operator)
-    if not _COMPUTES.search(name):
+    if name in _MENDED:
+        operator = _MENDED[name](operator)
+    if not (_COMPUTES.search(name) or name in _WIDENED):
         return operator
     kernel = _on_dense_operands(operator, schema, widen=True)
     if name in ("convolution", "convolution_backward") and not schema.overload_name:
@@ -53,12 +59,12 @@ def host_kernel(operator: Kernel, schema: torch.FunctionSchema) -> Kernel:
 def rounded_once(name: str, composite: Kernel) -> Kernel:
     """`composite` between differentiable casts to float32 and back, so that its gradients are rounded once too."""
 
-    def kernel(*args: Any) -> Tensor:
-        is_mixed = name in _NORMS and all(each.dtype == torch.float32 for each in args[1:] if torch.is_tensor(each))
+    def kernel(*args: Any, **kwargs: Any) -> Tensor:
+        is_mixed = name in _MIXED and all(each.dtype == torch.float32 for each in args[1:] if torch.is_tensor(each))
         half = _shared_half(args[:1] if is_mixed else args)
         if half is None:
-            return composite(*args)
-        return composite(*(arg.float() if _has_dtype(arg, half) else arg for arg in args)).to(half)
+            return composite(*args, **kwargs)
+        return composite(*(arg.float() if _has_dtype(arg, half) else arg for arg in args), **kwargs).to(half)
 
     return kernel
 
@@ -108,15 +114,6 @@ def _on_dense_operands(operator: Kernel, schema: torch.FunctionSchema, *, widen:
 
 def _narrow(value: Any, half: torch.dtype) -> Any:
     return value.to(half) if _has_dtype(value, torch.float32) else value
-
-
-def _with_unit_weight(backward: Kernel) -> Kernel:
-    """The CPU's group norm cannot give a bias its gradient when there is no weight."""
-
-    def kernel(grad: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, weight: Tensor | None, *rest: Any) -> Any:
-        return backward(grad, x, mean, rstd, mean.new_ones(x.shape[1]) if weight is None else weight, *rest)
-
-    return kernel
 
 
 def _by_plain_loops(convolution: Kernel, *, backward: bool) -> Kernel:

@@ -80,6 +80,10 @@ class Designer:
             tried.append((cost, case))
         return min(tried, key=lambda each: each[0])[1]
 
+    def aimed(self) -> Iterator[Case]:
+        if not self.space.is_alias:
+            yield from (self._case({**self._ordinary(), **pick}) for pick in self.space.aimed(self.rng))
+
     def combinations(self, strength: int, **overrides: Any) -> Iterator[Case]:
         """Every combination of choices on any `strength` axes."""
         turns = {name: itertools.count() for name in (*self.space.tensors, GRADIENT)}

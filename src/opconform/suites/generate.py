@@ -35,6 +35,7 @@ def _smoke(design: Designer) -> Iterator[Case]:
 def _standard(design: Designer) -> Iterator[Case]:
     yield from _with_image(design) if design.space.spatial else WithoutImage(design.space).standard()
     yield from Forms(design.space).standard()
+    yield from Designer(design.space, "aimed").aimed()
 
 
 def _with_image(design: Designer) -> Iterator[Case]:
@@ -98,6 +99,8 @@ _RECIPES: dict[str, Callable[[Designer], Iterator[Case]]] = {"smoke": _smoke, "s
 @cache
 def spaces_of(operator: Operator) -> list[Space]:
     """Those in its family's `rows.py`, or else those that follow from its declaration."""
+    if operator.original is not None and operator.family != Operator.family:
+        return [each.for_twin(operator) for each in spaces_of(operator.original)]
     spaces = [each for module in import_from_families("rows") for each in module.SPACES if each.operator is operator]
     for space in spaces:
         modes = [each for each in spaces if each.rank == space.rank]

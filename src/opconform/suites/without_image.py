@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterator
 
 from opconform.cases.model import Case
+from opconform.cases.names import GRADIENT
 from opconform.operators.space import Axes, Pick, Space
 from opconform.suites.covering import cover
 from opconform.suites.design import COMMON_DTYPES, Designer
@@ -26,6 +27,11 @@ class WithoutImage(Designer):
         self.independent = [name for name in space.extents if name not in space.reduced]
 
     def standard(self) -> Iterator[Case]:
+        if self.space.is_alias:  # it shares its kernels with another operator, but not the way in which they are called
+            yield from self.combinations(1)
+            yield from self.plain(12)
+            yield from self.written_layouts()
+            return
         yield from self.single_layouts()
         yield from self.combinations(2)
         yield from self.usual_sizes()
@@ -42,6 +48,13 @@ class WithoutImage(Designer):
 
     def _thin(self, sizes: dict[str, int], others: int = 2) -> Pick:
         return {**self._ordinary(), **dict.fromkeys(self.space.extents, others), "frugal": True, **sizes}
+
+    def written_layouts(self) -> Iterator[Case]:
+        """A kernel that works in place on a dense copy may forget to copy the result back."""
+        first, *others = (*self.space.tensors, GRADIENT)
+        for layout in ("transposed", "strided", "channels_last", "offset", "cropped", "permuted"):
+            layouts = {f"{first} layout": layout, **{f"{name} layout": "contiguous" for name in others}}
+            yield self._case({**self._ordinary(), **self.space.sensitive, **layouts, "layouts": None})
 
     def usual_sizes(self) -> Iterator[Case]:
         """The sizes of real models, which have kernels of their own, in each common dtype."""
