@@ -15,6 +15,7 @@ from opconform.capturing.values import Range, save_tensor
 from opconform.cases.model import Arguments, Call, Fill, Grad, tensors_among, with_tensors
 from opconform.cases.names import OUT
 from opconform.declaration.calls import make_call, replace_call
+from opconform.declaration.registry import get_operator
 from opconform.intercept.tensors import describe_tensor
 from opconform.operators.invoke import spelled_arguments
 from opconform.reports.text import plural
@@ -55,7 +56,10 @@ class _DistinctCall:
 
     def filled(self, fills: Fills | None = None, grad: Grad | None = None) -> Call:
         tensors = self.call.tensors
-        fills = fills or {name: self.ranges[name].fill(spec.dtype) for name, spec in tensors.items()}
+        fills = fills or {
+            name: get_operator(self.call.op).recorded_fill(name, self.ranges[name].fill(spec.dtype), self.call.args)
+            for name, spec in tensors.items()
+        }
         filled = {name: replace(spec, fill=fills.get(name)) for name, spec in tensors.items()}
         return replace_call(self.call, with_tensors(self.call.args, filled), grad=grad)
 

@@ -81,7 +81,9 @@ def _canonical_fill(fill: Fill, dtype_name: str) -> Fill | None:
         return fill
     if (kind == "ints" or not dtype.is_float) and not all(map(is_int, args)):
         raise CaseError(f"{fill} on {dtype_name} takes whole numbers only")
-    for value in args:
+    if kind == "marks" and not _are_marks(args):
+        raise CaseError("marks() takes a value, a step from 1, and whole numbers lo <= hi, as in marks(9,33,-3,3)")
+    for value in (args[0], *args[2:]) if kind == "marks" else args:
         if math.isfinite(value) and not dtype.lowest <= value <= dtype.highest:
             raise CaseError(
                 f"{value} in {fill} is outside the range of {dtype_name}, {dtype.lowest} to {dtype.highest}"
@@ -90,11 +92,19 @@ def _canonical_fill(fill: Fill, dtype_name: str) -> Fill | None:
         if len(args) != 1:
             raise CaseError("spikes() takes one value, as in spikes(nan)")
         return Fill(kind, args)
+    if kind == "marks":
+        return Fill(kind, args)
     if kind == "values":
         if not args:
             raise CaseError("values() needs at least one value")
         return Fill(kind, args)
     return _canonical_range(kind, args, dtype_name)
+
+
+def _are_marks(args: tuple[Any, ...]) -> bool:
+    if len(args) != 4 or not all(is_int(each) and abs(each) < WHOLE_FLOAT_LIMIT for each in args[1:]):
+        return False
+    return args[1] >= 1 and args[2] <= args[3]
 
 
 def _canonical_range(kind: str, args: tuple[Any, ...], dtype_name: str) -> Fill | None:

@@ -89,4 +89,4 @@ NPU_FORMATS = {
     "fractal_z_3d": 33,
 }
 
-FILLS = ("uniform", "normal", "ints", "special", "spikes", "values", "data")
+FILLS = ("uniform", "normal", "ints", "special", "spikes", "marks", "values", "data")

@@ -156,8 +156,16 @@ class Operator:
             return self._with_valid_indices(args | {tensor: replace(args[tensor], fill=None)}, tensor, param.into).fill
         return param.fill if param else None
 
+    def recorded_fill(self, tensor: str, fill: Fill | None, args: Arguments) -> Fill | None:
+        """What capture writes for a tensor whose values were seen to span `fill`."""
+        return fill
+
     def drop_redundant(self, args: Arguments) -> None:
         """Reset arguments that only spell out what their default means."""
+
+    def stated_defaults(self, args: Arguments) -> Sequence[str]:
+        """The parameters that a call must pass even at their defaults, since torch picks an overload by them."""
+        return ()
 
     def default_of(self, name: str) -> Any:
         """REQUIRED if it has none."""

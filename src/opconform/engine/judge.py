@@ -63,6 +63,7 @@ class Judge:
         for name, got in results.items():
             if failure := check_form(forms, name, got):
                 return failure
+        self._whole.got = results
         if self.settings.check == "rtol":
             return self._by_rtol(results)
         try:
@@ -84,7 +85,7 @@ class Judge:
         return Piece(self.reference, block_operands(self.operands, block), self._whole.dtype, self._whole.allowed)
 
     def _term(self, block: Block, piece: Piece, name: str, precision: Precision) -> Addend:
-        return piece.term(name, block.inputs[name], replace(precision, blocks=len(self._blocks)))
+        return piece.term(name, block.inputs.get(name, ()), replace(precision, blocks=len(self._blocks)))
 
     def _terms(self, name: str, precision: Precision) -> Iterator[Addend]:
         return (self._term(block, self._piece(block), name, precision) for block in self._blocks)
@@ -100,6 +101,7 @@ class Judge:
 
         def in_block(block: Block) -> tuple[list[Found], dict[str, Addend]]:
             piece, found, terms = self._piece(block), [], {}
+            piece.got = {name: each[block.results.get(name, ())] for name, each in results.items() if is_result(name)}
             for name in results:
                 if name in block.summed:
                     terms[name] = self._term(block, piece, name, precisions[name])
@@ -121,7 +123,7 @@ class Judge:
         outliers, errors = dict.fromkeys(results, 0), dict.fromkeys(results, 0.0)
 
         def count(piece: Piece, name: str, got: Tensor, region: Region) -> str | None:
-            expected = piece.expectations[name]
+            expected = piece.in_view_of_results(piece.expectations[name])
             is_rounded = expected.exact.is_floating_point() and not got.is_floating_point()
             target = (expected.exact.round().clamp(0, 255) if is_rounded else expected.exact).to(got.dtype)
             if got.dtype in FP8:

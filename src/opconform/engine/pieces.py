@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from opconform.cases.names import is_result
 from opconform.engine.verdict import Stop
 from opconform.errors import UsageError, describe_error
 from opconform.numerics.allowances import HALF_ACCUMULATE, HALF_COMPUTE, TF32
@@ -71,6 +72,11 @@ class Piece:
 
     def __init__(self, reference: Reference, operands: Operands, dtype: torch.dtype, allowed: frozenset[str]) -> None:
         self.reference, self.operands, self.dtype, self.allowed = reference, operands, dtype, allowed
+        #: The kernel's results for this piece.
+        self.got: dict[str, Tensor] = {}
+
+    def in_view_of_results(self, expected: Expected) -> Expected:
+        return expected.given(self.got) if expected.given else expected
 
     @lazy
     def expectations(self) -> Bounds:
@@ -140,13 +146,12 @@ class Piece:
         precision = self.precision(got.dtype, allowed)
         if precision.lenient_unit and not got.isfinite().all():
             precision = replace(precision, half_overflows=True)
-        comparison = compare(
-            got, self.expectations[name], precision, spread=self.operands.spread, for_a_pass=for_a_pass
-        )
+        expected = self.in_view_of_results(self.expectations[name])
+        comparison = compare(got, expected, precision, spread=self.operands.spread, for_a_pass=for_a_pass)
         if comparison.mismatch and HALF_COMPUTE in allowed and self.dtype == torch.float32 and self._half_expectations:
             precision = precision_for(torch.float16, frozenset({HALF_ACCUMULATE}))
             rounding = torch.float16 if got.is_floating_point() else None
-            in_half = compare(got, self._half_expectations[name], precision, rounding=rounding)
+            in_half = compare(got, self.in_view_of_results(self._half_expectations[name]), precision, rounding=rounding)
             return comparison if in_half.mismatch else in_half
         return comparison
 
@@ -203,7 +208,8 @@ class Totals(Piece):
         self._errors[name, precision][term.region] += term.error
 
     def _zeros(self, name: str) -> Tensor:
-        return torch.zeros(self.operands.tensors[name].shape, dtype=torch.float64)
+        """Among the results, only a single number can be such a sum."""
+        return torch.zeros(() if is_result(name) else self.operands.tensors[name].shape, dtype=torch.float64)
 
     def _error(self, name: str, precision: Precision) -> Tensor:
         if (name, precision) not in self._errors:

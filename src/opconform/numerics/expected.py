@@ -28,6 +28,9 @@ class Expected:
     otherwise: Callable[[Tensor, Precision], Expected] | None = None
     #: Why a result that misses this expectation may still be right.
     undecided: str | None = None
+    #: Where the kernel's other results decide what is right, as a sort's indices decide its gradient: the expectation
+    #: that takes the place of this one, given all of the kernel's results by name.
+    given: Callable[[dict[str, Tensor]], Expected] | None = None
 
 
 #: What is expected of each result and derivative of a call, by name.

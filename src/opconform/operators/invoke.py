@@ -79,11 +79,12 @@ def split_arguments(
     """
     positional, keywords = [], {}
     operator = get_operator(op) if isinstance(op, str) else op
+    stated = operator.stated_defaults(arguments)
     for name, default, keyword in _passing(operator, function):
         value = arguments[name]
         if keyword is None:
             positional.append(value)
-        elif isinstance(value, Tensor) or value != default or (type(value) is float and value == 0):
+        elif name in stated or isinstance(value, Tensor) or value != default or (type(value) is float and value == 0):
             keywords[keyword] = value
     if operator.has_out and arguments.get(OUT) is not None:
         keywords[OUT] = arguments[OUT]

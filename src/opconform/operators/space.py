@@ -46,6 +46,8 @@ class Space:
     is_derived = False
     #: Whether the operator is another one's older or vendor name, which gets fewer rows.
     is_alias = False
+    #: Whether `standard` takes only its `aimed` rows, also for its twin. `full` has the other groups too.
+    is_aimed_only = False
     #: One-byte dtypes that have specialised kernels.
     byte_dtypes: Sequence[str] = ()
     #: Channel counts that choose a specialised kernel: colours, whole blocks, and whole vectors with a part of a block.
@@ -101,8 +103,11 @@ class Space:
         """
         raise NotImplementedError
 
-    def aimed(self, rng: random.Random) -> Iterable[Pick]:
-        """Further rows of `standard`, aimed at this operator's kernels. What they leave out is ordinary."""
+    def aimed(self, rng: random.Random) -> Iterable[Pick | list[Pick]]:
+        """Further rows of `standard`, aimed at this operator's kernels. What they leave out is ordinary.
+
+        A list is the calls of one case, and a row's "repeat" counts its runs.
+        """
         return ()
 
     def for_twin(self, twin: Operator) -> Space:

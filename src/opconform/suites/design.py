@@ -81,8 +81,10 @@ class Designer:
         return min(tried, key=lambda each: each[0])[1]
 
     def aimed(self) -> Iterator[Case]:
-        if not self.space.is_alias:
-            yield from (self._case({**self._ordinary(), **pick}) for pick in self.space.aimed(self.rng))
+        for row in self.space.aimed(self.rng) if self.space.is_aimed_only or not self.space.is_alias else ():
+            base = {**self._ordinary(), "salt": self.rng.getrandbits(30)}
+            picks = row if isinstance(row, list) else [row]
+            yield Case(tuple(self.space.call(base | pick, pick.get("repeat", 1)) for pick in picks))
 
     def combinations(self, strength: int, **overrides: Any) -> Iterator[Case]:
         """Every combination of choices on any `strength` axes."""

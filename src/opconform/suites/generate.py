@@ -25,16 +25,17 @@ MOST_DERIVED_WORK = 6_000_000
 
 
 def _smoke(design: Designer) -> Iterator[Case]:
-    if design.space.is_alias:
-        yield from design.sample(1)
+    if design.space.is_alias or design.space.is_aimed_only:
+        yield from design.sample(1 if design.space.is_alias else 3)
         return
     yield from design.sample(4)
     yield next(design.past_launch_limit({design.rng.choice(list(design.space.extents)): 2**16 + 1}))
 
 
-def _standard(design: Designer) -> Iterator[Case]:
-    yield from _with_image(design) if design.space.spatial else WithoutImage(design.space).standard()
-    yield from Forms(design.space).standard()
+def _standard(design: Designer, *, every_group: bool = False) -> Iterator[Case]:
+    if every_group or not design.space.is_aimed_only:
+        yield from _with_image(design) if design.space.spatial else WithoutImage(design.space).standard()
+        yield from Forms(design.space).standard()
     yield from Designer(design.space, "aimed").aimed()
 
 
@@ -76,7 +77,7 @@ def _hidden_state(rows: HiddenState) -> Iterator[Case]:
 
 
 def _full(design: Designer) -> Iterator[Case]:
-    yield from _standard(design)
+    yield from _standard(design, every_group=True)
     yield from design.plain(100)
     yield from design.combinations(2 if design.space.is_alias else 3)
     if design.space.rare_dtypes:

@@ -36,3 +36,11 @@ def spikes(count: int, dtype: torch.dtype, generator: torch.Generator, value: fl
     inset = min(4, count // 3)
     values[inset] = values[-1 - inset] = float(value)
     return values.to(dtype)
+
+
+def marks(
+    count: int, dtype: torch.dtype, generator: torch.Generator, value: float, step: int, lo: int, hi: int
+) -> torch.Tensor:
+    values = torch.empty(count, dtype=torch.int64).random_(lo, hi + 1, generator=generator).to(dtype)
+    values[(count - 1) % step :: step] = float(value) if dtype.is_floating_point else value
+    return values

@@ -23,7 +23,8 @@ DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
 DRAW = 2**18
 
 RANDOM_FILLS: dict[str, Callable[..., Tensor]] = {
-    function.__name__: function for function in (fills.uniform, fills.normal, fills.ints, fills.special, fills.spikes)
+    function.__name__: function
+    for function in (fills.uniform, fills.normal, fills.ints, fills.special, fills.spikes, fills.marks)
 }
 _UNIFORM = Fill("uniform", (-1, 1))
 _local = threading.local()
