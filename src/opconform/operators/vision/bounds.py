@@ -12,12 +12,16 @@ from opconform.cases.names import OUTPUT
 from opconform.numerics.bounds import moved, undecided
 from opconform.numerics.evaluation import Evaluation
 from opconform.numerics.expected import Bounds, Expected
+from opconform.numerics.kinds import Exact
 from opconform.numerics.precision import Precision
+from opconform.operators.bounded import Bounded
 from opconform.operators.reference import Reference
 from opconform.operators.vision.grid_sample_bounds import GridSampleReference
+from opconform.operators.vision.patches_bounds import PatchesReference
+from opconform.operators.vision.patches_spec import FOLD, UNFOLD
 from opconform.operators.vision.resize_bounds import ResizeReference
 from opconform.operators.vision.resize_spec import RESIZES
-from opconform.operators.vision.spec import AFFINE_GRID, GRID_SAMPLE, SHUFFLES
+from opconform.operators.vision.spec import AFFINE_GRID, CHANNEL_SHUFFLE, GRID_SAMPLE, SHUFFLES
 
 
 class AffineGridReference(Reference):
@@ -61,4 +65,6 @@ REFERENCES = [
     GridSampleReference(GRID_SAMPLE),
     AffineGridReference(AFFINE_GRID),
     *map(ShuffleReference, SHUFFLES),
+    *map(PatchesReference, (FOLD, UNFOLD)),
+    Bounded(CHANNEL_SHUFFLE, Exact()),
 ]

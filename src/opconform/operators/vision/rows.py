@@ -8,6 +8,7 @@ from opconform.cases.model import Arguments, Fill
 from opconform.declaration.operator import COPY_DATA
 from opconform.declaration.registry import BUILT_IN
 from opconform.operators.space import BATCHES, UNBATCHED, Pick, Space
+from opconform.operators.vision.patches_rows import PATCHES_SPACES
 from opconform.operators.vision.resize_rows import RESIZE_SPACES
 
 #: Where the size is a power of two, or one more, these lie exactly on pixel centres and edges. Their number is prime.
@@ -92,10 +93,31 @@ class ShuffleSpace(Space):
         return {"input": (*extra, *shape), "downscale_factor": factor}
 
 
+class ChannelShuffleSpace(Space):
+    layer_channels = tuple({"channels": count} for count in (3, 16, 29))
+    windows = ()
+
+    def __init__(self) -> None:
+        super().__init__(BUILT_IN["channel_shuffle"], 2)
+        self.options = {"groups": (2, 1, 3, 4, 8), "rank": (4, 3, 5)}
+        self.extents["batch"] = BATCHES[:-1]
+        self.sized_options = self.slow_sizes = ("groups",)
+        self.presets = ({}, {"groups": 3})
+        self.rarer_presets = ({"groups": 4},)
+
+    def arguments(self, pick: Pick, rng: random.Random) -> Arguments:
+        groups = 2 if pick.get("frugal") and 4 < pick["groups"] <= 8 else pick["groups"]
+        height, width = pick["height"], pick["width"]
+        sizes = {3: (height * width,), 4: (height, width), 5: (2, height, width)}[pick["rank"]]
+        return {"input": self.shape(pick, sizes, groups * pick["channels"]), "groups": groups}
+
+
 SPACES = [
     *map(ShuffleSpace, ("pixel_shuffle", "pixel_unshuffle")),
     *RESIZE_SPACES,
     *(GridSampleSpace(mode, rank) for mode in ("bilinear", "nearest") for rank in (2, 3)),
     GridSampleSpace("bicubic", 2),
     *map(AffineGridSpace, (2, 3)),
+    *PATCHES_SPACES,
+    ChannelShuffleSpace(),
 ]

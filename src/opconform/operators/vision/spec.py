@@ -20,6 +20,7 @@ from opconform.declaration import (
     Windowed,
 )
 from opconform.declaration.operator import COPY_DATA
+from opconform.operators.vision.patches_spec import FOLD, UNFOLD
 from opconform.operators.vision.resize_spec import RESIZES
 
 
@@ -100,4 +101,18 @@ SHUFFLES = [
     _shuffle("pixel_unshuffle", "downscale_factor", to_pixels=False),
 ]
 
-OPERATORS = [*RESIZES, GRID_SAMPLE, AFFINE_GRID, *SHUFFLES]
+CHANNEL_SHUFFLE = Operator(
+    "channel_shuffle",
+    params={"input": Tensor("batch (groups channels_per_group) *space"), "groups": Size("groups")},
+    results={"output": Output("batch (channels_per_group groups) *space")},
+    axes={
+        "batch": Independent(),
+        "groups": Reduced(),  # neither can be cut, since the output interleaves them
+        "channels_per_group": Reduced(),
+        "space": Windowed(ranks=(2, 1, 3)),
+    },
+    dtypes={"T": Dtypes((*FLOATS, *INTEGERS), optional=("bool",))},
+    data=COPY_DATA,
+)
+
+OPERATORS = [*RESIZES, GRID_SAMPLE, AFFINE_GRID, *SHUFFLES, FOLD, UNFOLD, CHANNEL_SHUFFLE]

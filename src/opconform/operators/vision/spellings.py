@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from opconform.operators.spellings import Found, Spellings, bound
+from opconform.operators.spellings import Found, NoComputation, Spellings, bound
 
 _RANKS = (1, 2, 3)
 _SAMPLING = {0: "bilinear", 1: "nearest", 2: "bicubic"}
@@ -33,11 +33,20 @@ def _upsample(mode: str, antialias: bool, /, input: Any, output_size: Any, *args
     return bound("interpolate", input, None, scales, **options)
 
 
+def _tensor_unfold(input: Any, dimension: int, size: int, step: int) -> Found:
+    """`Tensor.unfold` has only its name in common with `F.unfold`."""
+    raise NoComputation
+
+
 SPELLINGS = Spellings(
-    r"upsample|interpolate|grid_sampl|affine_grid|pixel_.*shuffle",
+    r"upsample|interpolate|grid_sampl|affine_grid|(pixel_.*|channel_)shuffle|^(im2col|col2im)$",
     native={
         **dict.fromkeys(("grid_sampler", "grid_sampler_2d", "grid_sampler_3d"), _grid_sampler),
         "affine_grid_generator": partial(bound, "affine_grid"),
+        "im2col": partial(bound, "unfold"),
+        "col2im": partial(bound, "fold"),
+        "unfold": _tensor_unfold,
+        "native_channel_shuffle": partial(bound, "channel_shuffle"),
         **{f"upsample_nearest{rank}d": partial(_upsample, "nearest", False) for rank in _RANKS},
         **{f"_upsample_nearest_exact{rank}d": partial(_upsample, "nearest-exact", False) for rank in _RANKS},
         **{
