@@ -165,6 +165,9 @@ class MatmulSpace(ProductSpace):
         ]
         if is_tried["batch"] and not any("b" in patterns[name] for name in patterns if name not in vectors):
             patterns, vectors = dict.fromkeys(patterns, "b"), []
+        ranks = [1 if name in vectors else 2 + len(pattern) for name, pattern in patterns.items()]
+        if min(ranks) <= 2 < max(ranks) and not _can_fold_out(pick):
+            patterns, vectors = dict.fromkeys(patterns, "b"), []
         sizes = {"b": pick["batch"], "h": 2 if pick.get("frugal") else rng.choice((2, 3)), "1": 1, "2": 2}
         matrices = {"input": (pick["rows"], pick["terms"]), "other": (pick["terms"], pick["columns"])}
         return {
@@ -233,7 +236,7 @@ class LinearSpace(ProductSpace):
 
     def arguments(self, pick: Pick, rng: random.Random) -> Arguments:
         least = 3 if not 0 < pick["batch"] <= SMALL else 2 if not 0 < pick["rows"] <= SMALL else 1
-        rank, columns = max(pick["rank"], least), (pick["columns"],)
+        rank, columns = max(pick["rank"], least) if _can_fold_out(pick) else 2, (pick["columns"],)
         rows = (2, pick["batch"], pick["rows"])[4 - rank :]
         if pick["bias"] == "no columns" and 0 < pick["columns"] <= SMALL:
             columns = ()
@@ -247,6 +250,11 @@ class LinearSpace(ProductSpace):
         axes: Axes = {"kernel": tuple(KERNELS), "dtype": COMMON_DTYPES, "bias": ("vector", "none"), "rank": (2, 3, 4)}
         for pick in cover({**axes, "bias layout": ("contiguous", "offset", "strided")}, 2, rng):
             yield self._with_layouts({**self._sized(pick["kernel"], rng), **pick, "pass": "forward"})
+
+
+def _can_fold_out(pick: Pick) -> bool:
+    """torch folds a batch into the rows of one product, and then raises on any device unless `out` folds too."""
+    return pick.get("out layout") in (None, "contiguous", "offset", "strided")
 
 
 def _with_gaps(shape: Shape, layout: str, *, aligned: bool) -> Shape:
