@@ -1,0 +1,1 @@
+"""Operators that pick, place, join, select and cast elements."""
