@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from opconform.operators.invoke import Kernel
@@ -21,6 +22,22 @@ def _with_unit_weight(backward: Kernel) -> Kernel:
     return kernel
 
 
+def _with_fresh_statistics(backward: Kernel) -> Kernel:
+    """The CPU's batch norm saves its statistics in half, unless it has float32 parameters."""
+
+    def kernel(grad: Tensor, x: Tensor, *rest: Any, **out: Any) -> Any:
+        weight, running_mean, running_var, mean, rstd, training, eps, wanted = rest
+        if training and x.dtype == torch.float32:
+            _, mean, rstd = torch.native_batch_norm(x, None, None, None, None, True, 0.0, eps)
+        return backward(grad, x, weight, running_mean, running_var, mean, rstd, training, eps, wanted, **out)
+
+    return kernel
+
+
 #: torch would keep their statistics in half.
 _NORMS = ("group_norm", "layer_norm")
-SIMULATED = Simulated(rounded_once=_NORMS, mixed=_NORMS, mended={"native_group_norm_backward": _with_unit_weight})
+SIMULATED = Simulated(
+    rounded_once=_NORMS,
+    mixed=_NORMS,
+    mended={"native_group_norm_backward": _with_unit_weight, "native_batch_norm_backward": _with_fresh_statistics},
+)

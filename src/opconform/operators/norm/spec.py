@@ -2,6 +2,7 @@
 
 from opconform.declaration import (
     FLOATS,
+    Flag,
     Independent,
     Number,
     Operator,
@@ -14,6 +15,7 @@ from opconform.declaration import (
     Windowed,
 )
 from opconform.declaration.operator import SUM_DATA
+from opconform.operators.norm.running import RunningNorm, Statistic
 
 NORM_DATA = (*SUM_DATA, "near eps", "constant")
 #: Under autocast a half input meets float32 parameters.
@@ -52,4 +54,56 @@ LAYER_NORM = Operator(
     data=NORM_DATA,
 )
 
-OPERATORS = [GROUP_NORM, LAYER_NORM]
+RMS_NORM = Operator(
+    "rms_norm",
+    params={
+        "input": Tensor("*rows *features"),
+        "normalized_shape": Sizes("*features"),
+        "weight": Tensor("*features", "W", default=None),
+        "eps": Number(None, choices=(1e-6, 1e-5, 0.5)),
+    },
+    results={"output": Output("*rows *features")},
+    axes={
+        "rows": Independent(ranks=(2, 1, 0, 3)),
+        "features": Reduced(ranks=(1, 2, 3), usual=(64, 128, 896, 4096, 5120)),
+    },
+    dtypes=NORM_DTYPES,
+    data=NORM_DATA,
+)
+
+
+def _running_norm(name: str, switch: str, *, per_instance: bool) -> RunningNorm:
+    return RunningNorm(
+        name,
+        switch,
+        per_instance=per_instance,
+        params={
+            "input": Tensor("batch channels *space"),
+            "running_mean": Statistic(required=not per_instance),
+            "running_var": Statistic(required=not per_instance, positive=True),
+            "weight": Tensor("channels", "W", default=None),
+            "bias": Tensor("channels", "W", default=None),
+            switch: Flag(per_instance),
+            "momentum": Number(0.1, choices=(0.9, 1.0, 0.0, 0.01)),
+            "eps": Number(1e-5, choices=(1e-3, 0.5, 1e-9)),
+        },
+        results={
+            "output": Output("batch channels *space"),
+            "running_mean": Output("channels", "W", when=switch, updates="running_mean"),
+            "running_var": Output("channels", "W", when=switch, updates="running_var"),
+        },
+        # Even instance norm reduces its batch, into the running statistics.
+        axes={
+            "batch": Reduced(),
+            "channels": Independent(usual=(16, 64, 96, 256)),
+            "space": Reduced(ranks=(2, 1, 3) if per_instance else (2, 0, 1, 3)),
+        },
+        dtypes=NORM_DTYPES,
+        data=NORM_DATA,
+    )
+
+
+BATCH_NORM = _running_norm("batch_norm", "training", per_instance=False)
+INSTANCE_NORM = _running_norm("instance_norm", "use_input_stats", per_instance=True)
+
+OPERATORS = [GROUP_NORM, LAYER_NORM, RMS_NORM, BATCH_NORM, INSTANCE_NORM]
