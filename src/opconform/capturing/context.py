@@ -13,6 +13,7 @@ from opconform.capturing.output import CaseFile, comment
 from opconform.custom.files import REGISTERED_IN
 from opconform.errors import UsageError
 from opconform.intercept.program_watcher import ProgramWatcher
+from opconform.language.files import NOT_COVERED
 from opconform.reports.text import plural, printable
 
 WIDTH = 116
@@ -77,7 +78,7 @@ class capture:
     def _notes(self) -> list[str]:
         # A NUL in place of the space keeps each name on the same line as its count.
         listed = ", ".join(f"{name}\0({count:,})" for name, count in self.uncovered.items())
-        notes = textwrap.wrap(f"Not covered: {listed}", WIDTH) if listed else []
+        notes = textwrap.wrap(f"{NOT_COVERED} {listed}", WIDTH) if listed else []
         missed = [
             f"Not recorded, {plural(count, 'call')} of {why}" for why, count in self._watcher.missed.copy().items()
         ]

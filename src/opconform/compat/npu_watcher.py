@@ -14,13 +14,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from opconform.cases.model import Arguments
+from opconform.cases.model import Arguments, tensors_among
+from opconform.cases.names import OUT
 from opconform.compat import blanks, places
 from opconform.compat.routing import Router
 from opconform.compat.strict.audit import Audit
 from opconform.compat.values import is_on_npu, tensors_in
+from opconform.declaration.registry import get_operator
 from opconform.intercept import recognise, torch_name
-from opconform.intercept.spellings import HIDDEN
+from opconform.intercept.spellings import HIDDEN, in_families
 from opconform.intercept.watcher import Watcher
 from opconform.simulator.internals import is_tracing
 from opconform.simulator.state import state
@@ -69,6 +71,11 @@ class NpuWatcher(Watcher):
     def _call(self, name: str, func: Any, args: Any, kwargs: Arguments) -> Any:
         operands = tensors_in([args, list(kwargs.values())])
         found = recognise(func, args, kwargs) if operands and all(map(is_on_npu, operands)) else None
+        if found and not in_families(found[0]):
+            is_plain = found[0] == name and kwargs.get(OUT) is None and not _is_transforming()
+            if is_plain and not _writes(*found):
+                return self._incidental(*found, partial(_call_with, func, args, kwargs, found[1]), operands)
+            found = None
         if found and not _is_transforming():
             op, given = found
             run = partial(_call_with, func, args, kwargs, given)
@@ -81,6 +88,16 @@ class NpuWatcher(Watcher):
         elif self._router and any(map(is_on_npu, operands)):
             self._router.passed_by(name)
         return self._audit.saw(name, operands, result) if self._audit else result
+
+    def _incidental(self, op: str, args: Arguments, run: Callable[[Arguments], Any], operands: list[Tensor]) -> Any:
+        """It is routed and judged where that is possible, but the test may be about something else."""
+        if self._router:
+            run = partial(self._router.run, op, run)
+        return self._audit.saw(op, operands, self._audit.judge(op, args, run)) if self._audit else run(args)
+
+
+def _writes(op: str, args: Arguments) -> bool:
+    return bool(get_operator(op).destination(args) or get_operator(op).updated(args))
 
 
 def _is_transforming() -> bool:
@@ -103,9 +120,12 @@ def _routed(run: Callable[[Arguments], Any], kwargs: Arguments, args: Arguments)
 
 def _call_with(func: Any, args: Any, kwargs: Arguments, before: Arguments, after: Arguments) -> Any:
     """The test's own call, with the tensors of `after` in place of those of `before`."""
-    swaps = [(old, after[name]) for name, old in before.items() if isinstance(old, Tensor)]
+    new = tensors_among(after, Tensor)
+    swaps = [(old, new[name]) for name, old in tensors_among(before, Tensor).items()]
 
     def swapped(value: Any) -> Any:
+        if type(value) in (tuple, list):
+            return type(value)(map(swapped, value))
         at = next((at for at, (old, _) in enumerate(swaps) if old is value), None)
         return value if at is None else swaps.pop(at)[1]
 

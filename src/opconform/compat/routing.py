@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opconform.cases.model import Arguments, Call
+from opconform.cases.model import Arguments, Call, tensors_among
 from opconform.cases.names import GRADIENT
 from opconform.cases.vocabulary import NPU_FORMATS
 from opconform.compat.model import RoutedCall, RoutedReply
@@ -21,6 +21,7 @@ from opconform.compat.values import tensors_in
 from opconform.errors import CaseError
 from opconform.intercept import describe_call
 from opconform.intercept.spellings import in_families
+from opconform.operators.invoke import real_arguments
 from opconform.simulator.internals import unobserved
 
 _SPECIAL_FORMATS = {code: name for name, code in NPU_FORMATS.items() if name not in ("nchw", "nd", "ncdhw")}
@@ -49,19 +50,20 @@ class Router:
         return record
 
     def passed_by(self, name: str, why: str = "has no counterpart among the operators that a backend takes") -> None:
-        if in_families(name):
-            self.lacks(f"this call of {name} {why}")
+        self.lacks(name, f"this call of {name} {why}")
 
-    def lacks(self, reason: str) -> None:
-        self._gaps.append(f"not run on {self._name}: {reason}")
+    def lacks(self, name: str, reason: str) -> None:
+        if in_families(name):
+            self._gaps.append(f"not run on {self._name}: {reason}")
 
     def run(self, op: str, on_npu: OnNpu, args: Arguments) -> Any:
-        tensors = {name: value for name, value in args.items() if isinstance(value, Tensor)}
+        tensors = tensors_among(args, Tensor)
         try:
             call = describe_call(op, args, {name: _format(tensor) for name, tensor in tensors.items()})
-            return _Routed.apply(self, call, on_npu, *tensors.values())
+            results = _Routed.apply(self, call, on_npu, *tensors.values())
+            return getattr(torch.return_types, op, tuple)(results) if isinstance(results, tuple) else results
         except (CaseError, _Unsupported) as error:
-            self.lacks(str(error))
+            self.lacks(op, str(error))
         return on_npu(args)
 
     def gradients(
@@ -73,10 +75,10 @@ class Router:
                 raise _Unsupported(f"the gradient of {call.op} with create_graph=True")
             return self.ask(call, {**tensors, GRADIENT: incoming}, wrt)
         except _Unsupported as error:
-            self.lacks(str(error))
+            self.lacks(call.op, str(error))
         with torch.enable_grad():
             aliases = {name: tensor.view_as(tensor) for name, tensor in tensors.items()}
-            output = tensors_in(on_npu({**call.args, **aliases}))[0]
+            output = tensors_in(on_npu(real_arguments(call.args, aliases)))[0]
         return torch.autograd.grad(output, [aliases[name] for name in wrt], incoming, None, differentiable)
 
     def ask(self, call: Call, tensors: dict[str, Tensor], wrt: tuple[str, ...] = ()) -> list[Tensor]:

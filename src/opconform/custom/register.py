@@ -25,7 +25,7 @@ from opconform.operators.reference import Reference
 from opconform.operators.registry import REFERENCES
 
 _WORDS = {"grad", "rejects", "repeat", "range", "strides", "nan", "inf"}
-_WORDS.update(DTYPE_SPELLINGS, FILLS, LAYOUTS, NPU_FORMATS)
+_WORDS.update(DTYPE_SPELLINGS, set(FILLS) - {"marks"}, LAYOUTS, NPU_FORMATS)  # operators could always have that name
 
 
 def register_operator(

@@ -46,6 +46,14 @@ def recognise(
     spelling. `out=` is ignored. None is any other function, or arguments that do not fit the function's signature.
     `with_extras` admits functions that return more than the operator's results.
     """
+    try:
+        return translated(func, args, kwargs, with_extras=with_extras)
+    except NoComputation:
+        return None
+
+
+def translated(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None, *, with_extras: bool) -> Found | None:
+    """As `recognise`, but it raises `NoComputation` for a call that only makes a view."""
     name = torch_name(func)
     if name not in METHODS and name not in WITH_EXTRAS:
         return None
@@ -68,7 +76,7 @@ def recognise(
     try:
         op, given = translate(*args, **keywords)
         return (op, _canonical(op, given)) if is_built_in(op) else None
-    except (TypeError, LookupError, AttributeError, CaseError, NoComputation):
+    except (TypeError, LookupError, AttributeError, CaseError):
         return None
 
 

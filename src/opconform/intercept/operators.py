@@ -11,17 +11,19 @@ from opconform.cases.names import OUT
 from opconform.custom.files import REGISTERED_IN
 from opconform.declaration.registry import get_operator
 from opconform.errors import CaseError
-from opconform.intercept import recognise, torch_name
-from opconform.intercept.spellings import NATIVE, WITH_EXTRAS
+from opconform.intercept.calls import torch_name, translated
+from opconform.intercept.spellings import METHODS, WITH_EXTRAS
 from opconform.operators.spellings import Found
+
+_FOREACH = "_foreach_"
 
 
 def find_operator(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Found | None:
-    """Raises `CaseError` for a call that has the name of an operator, and arguments that do not fit it."""
+    """Raises `CaseError` for a call that has an operator's name and arguments that do not fit it; or `NoComputation`."""
     name = torch_name(func)
-    found = _users_call(name, args, kwargs) or recognise(func, args, kwargs, with_extras=True)
+    found = _users_call(name, args, kwargs) or translated(func, args, kwargs, with_extras=True)
     if found is None:
-        if (name in NATIVE or name in WITH_EXTRAS) and not is_foreign(func):
+        if (name in METHODS or name in WITH_EXTRAS) and not is_foreign(func):
             raise CaseError("no case line has such arguments")
         return None
     (op, given), out = found, kwargs.get(OUT)
@@ -46,6 +48,15 @@ def _users_call(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Fo
             except CaseError as error:
                 raise CaseError(f"torch's arguments do not fit the registered parameters ({error})") from None
     return None
+
+
+def foreach_calls(func: Any, args: Sequence[Any]) -> list[tuple[Any, list[Any]]] | None:
+    """For a `_foreach_` function, as optimisers use: the method and the arguments for each tensor of its lists."""
+    name = torch_name(func)
+    if not name.startswith(_FOREACH) or not hasattr(Tensor, method := name.removeprefix(_FOREACH)):
+        return None
+    columns = [each if isinstance(each, (list, tuple)) else [each] * len(args[0]) for each in args]
+    return [(getattr(Tensor, method), list(row)) for row in zip(*columns)]
 
 
 def is_foreign(func: Any) -> bool:

@@ -19,17 +19,17 @@ from opconform.cases.model import Arguments, tensors_among, with_tensors
 from opconform.custom.files import REGISTERED_IN
 from opconform.declaration.registry import get_operator
 from opconform.errors import CaseError, describe_error
-from opconform.intercept import torch_name
+from opconform.intercept import describe_call, torch_name
 from opconform.intercept.gradients import on_backward
-from opconform.intercept.operators import find_operator
+from opconform.intercept.operators import find_operator, foreach_calls
 from opconform.intercept.patches import noticing_processes, replaced, uncompiled
 from opconform.intercept.places import current_place
 from opconform.intercept.spellings import COMPOSITES
 from opconform.intercept.tensors import OtherDtype, UnreadableTensor, is_rewritten, plain_tensor, wrappers
 from opconform.intercept.uncovered import operator_name
 from opconform.intercept.watcher import Watcher
-from opconform.numerics.precision import HALVES
-from opconform.operators.spellings import Found
+from opconform.operators.spellings import Found, NoComputation
+from opconform.tensors.values import TORCH_DTYPES
 
 #: They give up their fused inference path, and so round differently, under any function mode.
 _FUSED = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
@@ -106,9 +106,16 @@ class ProgramWatcher(Watcher):
     def find(self, func: Any, args: Sequence[Any], kwargs: Arguments) -> Found | None:
         """Our operator and its arguments. Any other call is counted."""
         with suppress(Exception):  # an odd callable or argument is the program's own business
+            if (calls := foreach_calls(func, args)) is not None:
+                for method, row in calls:
+                    if each := self.find(method, row, kwargs):
+                        self._report(*each, current_place(), ())
+                return None
             try:
                 if found := find_operator(func, args, kwargs):
                     return found
+            except NoComputation:
+                return None
             except CaseError as error:
                 self.missed[f"{torch_name(func)}: {error}"] += 1
                 return None
@@ -124,15 +131,9 @@ class ProgramWatcher(Watcher):
         wrt = tuple(name for name, tensor in tensors.items() if torch.is_grad_enabled() and tensor.requires_grad)
         place = current_place()
 
-        def report(output: Tensor | None = None) -> ObservedCall | None:
-            with self._aside(op):
-                plain = {name: plain_tensor(tensor) for name, tensor in tensors.items()}
-                ran = plain if output is None else _as_cast(op, plain, output)
-                return self._observer.forward(op, with_tensors(args, ran), place, wrt)
-            return None
-
+        report = partial(self._report, op, args, place, wrt)
         # Before the call, in case it crashes; but only the result tells what autocast made of the dtypes.
-        autocast = any(map(_is_autocast, tensors.values()))
+        autocast = any(map(_is_autocast, tensors.values())) and not get_operator(op).destination(args)
         observed = None if autocast else report()
         try:
             result = run()
@@ -154,6 +155,14 @@ class ProgramWatcher(Watcher):
                     on_backward(output, tensors, aside, partial(self._report_backward, observed))
 
         return result, await_backward
+
+    def _report(
+        self, op: str, args: Arguments, place: str, wrt: tuple[str, ...], output: Tensor | None = None
+    ) -> ObservedCall | None:
+        with self._aside(op):
+            plain = with_tensors(args, {name: plain_tensor(tensor) for name, tensor in _tensors(args).items()})
+            return self._observer.forward(op, plain if output is None else _as_cast(op, plain, output), place, wrt)
+        return None
 
     def _report_backward(self, observed: ObservedCall, gradient: Tensor, wrt: tuple[str, ...]) -> None:
         if self.active:
@@ -260,9 +269,14 @@ def _is_autocast(tensor: Tensor) -> bool:
     return torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
 
 
-def _as_cast(op: str, tensors: dict[str, Tensor], output: Tensor) -> dict[str, Tensor]:
-    """Autocast gives all tensors the output's dtype. Mixed-dtype operators and users' kernels also run uncast."""
-    may_mix = len(get_operator(op).dtypes) > 1 or (op in REGISTERED_IN and not hasattr(torch.ops.aten, op))
-    if may_mix and output.dtype in HALVES and output.dtype == next(iter(tensors.values())).dtype:
-        return tensors
-    return {name: tensor.to(output.dtype) if tensor.is_floating_point() else tensor for name, tensor in tensors.items()}
+def _as_cast(op: str, args: Arguments, output: Tensor) -> Arguments:
+    """Where autocast acts, it gives all tensors the output's dtype. It did not if the call as written gives that."""
+    operator, tensors = get_operator(op), _tensors(args)
+    floats = {name: tensor for name, tensor in tensors.items() if tensor.is_floating_point()}
+    variables = {(operator.variable_of(name), tensor.dtype) for name, tensor in floats.items()}
+    is_users_kernel = op in REGISTERED_IN and not hasattr(torch.ops.aten, op)
+    if is_users_kernel or len(variables) == len(dict(variables)):
+        written = next(iter(describe_call(op, args).results.values())).dtype
+        if TORCH_DTYPES[written] == output.dtype or not output.is_floating_point():
+            return args
+    return with_tensors(args, {name: tensor.to(output.dtype) for name, tensor in floats.items()})

@@ -11,7 +11,7 @@ from opconform.operators.families import import_from_families
 from opconform.operators.spellings import Spellings, Translate, bound
 
 _FAMILIES: list[Spellings] = [module.SPELLINGS for module in import_from_families("spellings")]
-_RELATIVES = re.compile("|".join([*(each.relatives for each in _FAMILIES), *(f"^{op}$" for op in BUILT_IN)]))
+_SUBJECTS = re.compile("|".join(each.relatives for each in _FAMILIES if each.relatives))
 
 FUNCTIONAL: dict[str, Translate] = {op: partial(bound, op) for op in BUILT_IN}
 FUNCTIONAL |= ChainMap(*(dict(each.functional) for each in _FAMILIES))
@@ -24,5 +24,5 @@ HIDDEN = [name for each in _FAMILIES for name in each.hidden]
 
 
 def in_families(name: str) -> bool:
-    """Whether a torch function belongs with our operators, by its name alone."""
-    return bool(_RELATIVES.search(name))
+    """Whether a test that calls this function is taken to be about it. Tests use the others to prepare and compare."""
+    return bool(_SUBJECTS.search(name))

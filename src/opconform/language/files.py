@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from itertools import takewhile
 from pathlib import Path
 
 from opconform.cases.model import Case
@@ -15,6 +16,9 @@ FORMAT_VERSION = 1
 #: An optional first line. A file without it is of version 1.
 HEADER = f"# opconform cases, format {FORMAT_VERSION}"
 _HEADER = re.compile(r"\W*opconform cases, format (\d{1,9})")
+NOT_COVERED = "Not covered:"
+_COUNTED = re.compile(r"(\w[\w:. ]*) \([\d,]+\)")
+_MISSED = re.compile(r"# Not recorded, [\d,]+ calls? of (\w+)")
 
 
 def read_cases(path: Path, label: str | None = None) -> Iterator[tuple[Case, str]]:
@@ -31,3 +35,16 @@ def read_cases(path: Path, label: str | None = None) -> Iterator[tuple[Case, str
                 yield case, f"{label}:{number}"
     except CaseError as error:
         raise CaseError(f"{label}:{error.number if isinstance(error, LineError) else number}: {error}") from None
+
+
+def read_uncovered(path: Path) -> list[str]:
+    """What the comments at the top of a captured file say that its program ran, and its cases leave out."""
+    names: list[str] = []
+    is_listing = False
+    for line in takewhile(lambda line: line.startswith("#"), read_lines(path, str(path))):
+        is_listing = line.startswith(f"# {NOT_COVERED}") or (is_listing and bool(_COUNTED.search(line)))
+        if missed := _MISSED.match(line):
+            names.append(missed[1])
+        elif is_listing:
+            names += _COUNTED.findall(line.removeprefix(f"# {NOT_COVERED}"))
+    return names

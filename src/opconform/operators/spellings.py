@@ -19,8 +19,8 @@ Translate = Callable[..., Found]
 class Spellings:
     """A family's `spellings.py` holds one, as `SPELLINGS`. Functions go by the last part of their names."""
 
-    #: A regular expression for the names of all of torch's functions that belong to the family, covered or not.
-    relatives: str
+    #: A regular expression for torch's functions, covered or not, that a torch_npu test calls only to test them.
+    relatives: str = ""
     #: Functions that `torch.nn.functional` defines in Python.
     functional: Mapping[str, Translate] = field(default_factory=dict)
     #: Functions of `torch`, `torch._C._nn`, `torch.linalg`, `torch.special`, `torch.ops.aten` and `torch_npu`, and

@@ -68,6 +68,8 @@ class RunInfo:
     #: The operators of which nearly every case hung or crashed, and those of which no case ran.
     given_up: list[str] = field(default_factory=list)
     operators_left_out: list[str] = field(default_factory=list)
+    #: The operators that the programs behind captured case files ran, and that those files leave out.
+    uncovered: list[str] = field(default_factory=list)
 
     def lacks_results(self, total: int) -> bool:
         """Whether a folder with `total` results lacks any that the run did not leave out on purpose."""

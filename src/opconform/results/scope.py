@@ -10,7 +10,7 @@ from opconform.results.gate import BACKWARD, Support
 from opconform.results.run_info import GAVE_UP, RunInfo
 
 #: Up to this many operators are named.
-NAMED = 4
+NAMED, UNCOVERED_NAMED = 4, 20
 
 
 def _named(ops: Collection[str], conjunction: str = "and") -> str:
@@ -53,3 +53,11 @@ def limits_of(support: Support, unchecked: int, total: int) -> str:
     if dtypes := {cell.dtype for cell in support} - {cell.dtype for cell, counts in support.items() if counts.checked}:
         text += f" Nothing in {', '.join(sorted(filter(str.isalnum, dtypes)))} was checked."
     return text
+
+
+def not_covered(info: RunInfo) -> str:
+    """For a captured program, a sentence to follow the verdict, after a space."""
+    if not (names := [re.sub(r"[^\w:. ]", "?", name) for name in info.uncovered]):
+        return ""
+    more = f" and {len(names) - UNCOVERED_NAMED} more" if len(names) > UNCOVERED_NAMED else ""
+    return f" The captured program also ran what no case covers: {', '.join(names[:UNCOVERED_NAMED])}{more}."

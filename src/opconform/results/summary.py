@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from opconform.results.gate import Support
 from opconform.results.model import Result, Status
 from opconform.results.run_info import RunInfo
-from opconform.results.scope import limits_of, share_that_ran
+from opconform.results.scope import limits_of, not_covered, share_that_ran
 
 #: How many results of each status are kept whole, to be shown.
 EXAMPLES = 30
@@ -138,7 +138,7 @@ class Summary:
             return 2, f"No verdict: the results lack shard {', '.join(map(str, info.missing_shards))}."
         if info.lacks_results(self.total):
             return 2, f"No verdict: the run is incomplete, with {self.total:,} of {info.planned:,} results."
-        limits = limits_of(self.support, self.total - self.checked, self.total)
+        limits = limits_of(self.support, self.total - self.checked, self.total) + not_covered(info)
         if self.inherited:
             known = f", and {self.known:,} failed as expected" * bool(self.known)
             shared = f"{self.inherited:,} fail on the baseline too{known}"

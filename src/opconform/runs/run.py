@@ -36,7 +36,7 @@ from opconform.runs.config import Config, parse_duration
 from opconform.runs.plan import Plan
 from opconform.runs.progress import Meter
 from opconform.runs.schedule import Limits, Schedule
-from opconform.suites.targets import GENERATED, SUITES, load_target
+from opconform.suites.targets import GENERATED, SUITES, load_target, uncovered_by
 
 #: In a run of more cases than this, their number alone exposes a race, and each call runs once by default.
 MANY_CASES = 5000
@@ -156,6 +156,7 @@ class Run:
             command=shlex.join([Path(sys.argv[0]).stem.replace("__main__", "opconform"), *sys.argv[1:]]),
             rerun_options=settings.options(),
             targets=self.config.targets,
+            uncovered=uncovered_by(self.config.targets),
             fingerprints={name: digest for name, digest in fingerprints.items() if digest},
             started=datetime.now(timezone.utc).isoformat(timespec="seconds"),
         )

@@ -19,6 +19,7 @@ from opconform.declaration.registry import (
 )
 from opconform.errors import CaseError, UsageError, suggest
 from opconform.language import parse_line, read_cases
+from opconform.language.files import read_uncovered
 from opconform.operators.space import Space
 from opconform.suites.generate import cases_of, spaces_for
 
@@ -70,6 +71,13 @@ def select_dtypes(patterns: Iterable[str]) -> set[str]:
 def load_target(target: str, selection: Selection) -> Iterator[tuple[Case, str]]:
     """The selected cases of a suite, a file or a line, each with its origin."""
     return ((case, origin) for case, origin in _load(target, selection) if case in selection)
+
+
+def uncovered_by(targets: Iterable[str]) -> list[str]:
+    """The operators that captured files among the targets say that they leave out."""
+    paths = [Path(target) for target in targets if target not in SUITES and os.path.exists(target)]
+    files = [file for path in paths for file in (sorted(path.rglob("*.cases")) if path.is_dir() else [path])]
+    return list(dict.fromkeys(name for file in files if file.is_file() for name in read_uncovered(file)))
 
 
 def parts_of(suite: str, selection: Selection) -> list[Space | str]:

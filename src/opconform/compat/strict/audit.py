@@ -91,6 +91,16 @@ class Audit(Listener):
                 record.inputs.forward(judged, number)
         return result
 
+    def judge(self, op: str, args: Arguments, run: Callable[[Arguments], Any]) -> Any:
+        """Make a call that the test may not be about. It is judged, but its inputs are not audited."""
+        judged = None if self._provenance.in_assertion else self._prepare(op, args)
+        if judged is None:
+            return run(args)
+        result = run_tapped(run, args, partial(self._queue_backward, judged))
+        with self._judging:
+            self._record.wrong += filter(None, [judged.forward(result)])
+        return result
+
     def _prepare(self, op: str, args: Arguments) -> JudgedCall | None:
         if self._on_hardware and torch.is_autocast_enabled("npu"):  # it computes in another dtype than it is given
             return None
@@ -115,8 +125,9 @@ class Audit(Listener):
                 judged, incoming, gradients = self._backward_passes.pop(0)
                 if finding := judged.backward(incoming, gradients):
                     self._record.wrong.append(finding)
-                self._record.inputs.backward(judged, incoming)
-                self._record.runs_backward = True
+                if in_families(judged.call.op):
+                    self._record.inputs.backward(judged, incoming)
+                    self._record.runs_backward = True
 
     def saw(self, name: str, operands: list[Tensor], result: Any, *, ours: bool = False) -> Any:
         """Hear of any other torch call, and return its result."""

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from opconform.backends import clock
-from opconform.cases.model import Arguments, Call, Grad
+from opconform.cases.model import Arguments, Call, Grad, tensors_among, with_tensors
 from opconform.cases.names import GRADIENT
 from opconform.compat.model import SourceLine, StrictFinding
 from opconform.compat.values import tensors_in
@@ -40,7 +40,7 @@ class JudgedCall:
     def __init__(self, op: str, args: Arguments, settings: CheckSettings, referee: Referee, place: SourceLine) -> None:
         self.call, self.place, self._settings, self._referee = describe_call(op, args), place, settings, referee
         #: Copies from before the call, since the test may change its tensors later.
-        self.inputs = {name: _fetch(args[name]) for name in self.call.tensors}
+        self.inputs = {name: _fetch(tensor) for name, tensor in tensors_among(args, Tensor).items()}
 
     def forward(self, result: Any) -> StrictFinding | None:
         return self._judge(dict(zip(self.call.results, map(_fetch, tensors_in(result)))), None)
@@ -86,7 +86,8 @@ def _off_the_tests_clock() -> Iterator[None]:
 
 def run_tapped(run: Callable[[Arguments], Any], args: Arguments, on_backward: OnBackward) -> Any:
     """`run(args)`, with this call's share of each gradient reported, apart from what other uses add to it."""
-    names = [name for name, value in args.items() if isinstance(value, Tensor) and value.requires_grad]
+    tensors = tensors_among(args, Tensor)
+    names = [name for name, tensor in tensors.items() if tensor.requires_grad]
     if not names or not torch.is_grad_enabled():
         return run(args)
     incoming: list[Tensor | None] = []
@@ -101,7 +102,7 @@ def run_tapped(run: Callable[[Arguments], Any], args: Arguments, on_backward: On
         # A graph of the gradient sends terms of its own through the tap.
         higher_order = higher_order or torch.is_grad_enabled()
 
-    result = run({**args, **dict(zip(names, _Tap.apply(report, *(args[name] for name in names))))})
+    result = run(with_tensors(args, dict(zip(names, _Tap.apply(report, *(tensors[name] for name in names))))))
     output = tensors_in(result)[0]
     if node := output.grad_fn:
         position = output.output_nr
