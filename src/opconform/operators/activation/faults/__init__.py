@@ -1,0 +1,1 @@
+"""Faulty activations, for the self-test."""
