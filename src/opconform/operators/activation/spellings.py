@@ -26,7 +26,6 @@ _NATIVE: dict[str, Translate] = {
 }
 
 SPELLINGS = Spellings(
-    r"^((leaky_)?relu|gelu|silu|softplus|hardswish)_?$|^(_|special_|_safe_)?(log_)?softmax$",
     functional={op: partial(_functional_softmax, op) for op in _SOFTMAXES},
     native=_NATIVE,
     composites=("softmin", "gumbel_softmax"),
