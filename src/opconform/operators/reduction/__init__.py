@@ -1,0 +1,1 @@
+"""Reductions, scans and sorts: operators that work along some dimensions of one tensor."""
