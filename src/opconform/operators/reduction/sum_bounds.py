@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -30,15 +31,19 @@ class Sum(Slices):
     def magnitude(self) -> Tensor:
         return self.total(finite(self.x.double()).abs_())
 
-    def _error(self, p: Precision, terms: Bound, sizes: Tensor, magnitude: Tensor, exact: Tensor) -> Tensor:
+    def _error(self, p: Precision, count: Bound, terms: Tensor, magnitude: Tensor, exact: Tensor) -> Tensor:
         """A NaN or an infinity comes out the same in any order, and so do whole numbers that never need rounding."""
-        error = p.sum_error(terms, magnitude, finite(exact)).where(exact.isfinite(), 0)
-        if not p.lenient_unit and torch.equal(sizes := finite(sizes.double()), sizes.round()):
+        error = p.sum_error(count, magnitude, finite(exact)).where(exact.isfinite(), 0)
+        if not p.lenient_unit and not finite(terms.double()).frac().any():
             error = error.where(magnitude > WHOLE_LIMIT, 0)
         return p.unless_overflow(error, magnitude)
 
     def output(self, p: Precision) -> Tensor:
         return self._error(accumulator(self.run, p), self.count, self.x, self.magnitude, self.y)
+
+    def turned(self, p: Precision) -> Tensor:
+        """The error of the output where it is the second derivative by the incoming gradient."""
+        return self.output(p)
 
     def typical(self, p: Precision) -> Tensor:
         exact = self.run.results[OUTPUT]
@@ -75,6 +80,11 @@ class Mean(Sum):
         error = (3 * p.unit + 2 * p.lenient_unit) * finite(self.dx).abs() + p.tiny + p.lenient_tiny
         return self.in_results_dtype(error, self.dx)
 
+    def turned(self, p: Precision) -> Tensor:
+        """Autograd converts each term to the result's dtype and divides it, before it adds them."""
+        unit, tiny = rounding_of(self.run.real["dtype"] or self.run.dtype)
+        return self.output(p) + 2 * (unit + p.unit) * self.magnitude + self.count * tiny
+
     def bounds(self) -> Bounds:
         return super().bounds() | {name: Expected(self.dx, self.gradient) for name in self.run.wrt}
 
@@ -91,8 +101,17 @@ class RunningSum(Sum):
     def gradient(self, p: Precision) -> Tensor:
         """It is the running sum of the incoming gradient, from the other end."""
         p = accumulator(self.run, p) if p.dtype == torch.float64 else p
-        error = self._scanned(p, self.run.gradient.flip(self.dims), self.dx.flip(self.dims)).flip(self.dims)
-        return self.in_results_dtype(error, self.dx)
+        terms = self.run.gradient.flip(self.dims)
+        error = self._scanned(p, terms, self.dx.flip(self.dims))
+        if self.run.real["dtype"] is not None:  # autograd converts each term to the input's dtype first
+            error = error + finite(terms.to(self.run.dtype) - terms).abs_().cumsum(self.run.args["dim"])
+        return self.in_results_dtype(error.flip(self.dims), self.dx)
+
+    def turned(self, p: Precision) -> Tensor:
+        """Autograd takes this running sum in the input's dtype, and then converts it."""
+        unit, tiny = rounding_of(self.run.dtype) if self.run.real["dtype"] is not None else (0, 0)
+        error = self._scanned(p if unit == 0 else precision_for(self.run.dtype), self.x, self.run.results[OUTPUT])
+        return error + unit * (self.run.results[OUTPUT].abs() + error) + tiny
 
     def bounds(self) -> Bounds:
         """Neighbouring results share their errors, so there are no statistics."""
@@ -119,16 +138,10 @@ class SumReference(AlongReference):
     def second_bounds(self, run: Evaluation, directions: Tensors, exact: Tensors) -> Bounds:
         """The derivative by the incoming gradient is the operator itself, on the direction."""
         turned = replace(run, args={**run.args, "input": directions["input"]}, wrt=())
-        expected, errors = self.bounds(turned)[OUTPUT], self.errors(turned)
-        if isinstance(errors, Mean):  # autograd divides each term, and rounds it, before it adds them
-
-            def error(p: Precision) -> Tensor:
-                rounding = (p.half_unit + 2 * p.unit) * errors.magnitude + errors.count * p.half_tiny
-                cast = rounding * (run.real["dtype"] is not None)
-                return (errors.output(p) + rounding + cast).reshape(expected.exact.shape)
-
-            expected = Expected(expected.exact, error)
-        return exactly(exact) | {second_name(GRADIENT): expected}
+        expected, errors = self.bounds(turned)[OUTPUT], cast(Sum, self.errors(turned))
+        shape = expected.exact.shape
+        second = replace(expected, error=lambda p: errors.turned(p).reshape(shape), typical=None)
+        return exactly(exact) | {second_name(GRADIENT): second}
 
 
 def _fits(values: Tensor, dtype: torch.dtype) -> bool:
