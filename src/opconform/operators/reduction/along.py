@@ -81,7 +81,10 @@ class Along(Operator):
         self.binder = _DimBinder(self)
 
     def bind(self, positional: Sequence[Any], keywords: Arguments) -> Arguments:
-        renamed = {name if _ALIASES.get(name) in keywords else _ALIASES.get(name, name): each for name, each in keywords.items()}
+        renamed = {
+            name if _ALIASES.get(name) in keywords else _ALIASES.get(name, name): each
+            for name, each in keywords.items()
+        }
         return super().bind(positional, renamed)
 
     def dims(self, args: Arguments) -> tuple[int, ...] | None:
@@ -116,7 +119,9 @@ class Along(Operator):
             if size == 1 and dims != (position,):
                 shorter = TensorSpec(tensor.dtype, tensor.shape[:position] + tensor.shape[position + 1 :])
                 others = [each for each in per_axis(dim, 1) if dim is not None and each % rank != position]
-                moved = tuple(each - (each > position) if each >= 0 else each + (each + rank < position) for each in others)
+                moved = tuple(
+                    each - (each > position) if each >= 0 else each + (each + rank < position) for each in others
+                )
                 lowered = None if dim is None else one_or_several(moved)
                 yield {**args, "input": replace(shorter, fill=tensor.fill), "dim": lowered}
 
@@ -126,7 +131,9 @@ class Reduction(Along):
 
     def shape_of_results(self, args: Arguments, dims: tuple[int, ...]) -> Shape | None:
         sizes = enumerate(args["input"].shape)
-        return tuple(1 if position in dims else size for position, size in sizes if args["keepdim"] or position not in dims)
+        return tuple(
+            1 if position in dims else size for position, size in sizes if args["keepdim"] or position not in dims
+        )
 
     def result_dimensions(self, args: Arguments, binding: Binding) -> dict[str, Dimensions]:
         def is_kept(slots: tuple[Slot, ...]) -> bool:

@@ -30,7 +30,18 @@ SIZES = ((67, 33), (5, 300), (261, 19), (3, 1031), (35, 131), (64, 64), (2, 4101
 #: A mark is the one value that decides its slice. They lie at the ends of slices, or all along them.
 MARKS = ("last marks", "spread marks")
 NON_FINITE_MARKS = {"nan marks": math.nan, "infinite marks": math.inf, "minus infinite marks": -math.inf}
-ORDER_DATA = ("signed", "ties", "positive", "negative", "offset", "large", "lowest", "small", "special", "minus infinity")
+ORDER_DATA = (
+    "signed",
+    "ties",
+    "positive",
+    "negative",
+    "offset",
+    "large",
+    "lowest",
+    "small",
+    "special",
+    "minus infinity",
+)
 #: Above this many elements a row gets no short dimensions that would multiply it.
 ROOMY = 3000
 
@@ -74,9 +85,7 @@ class AlongSpace(Space):
         sizes = [{"L": length, "R": rows}.get(letter) or rng.choice(short) for letter in form.rstrip(".")]
         if "R" in form:
             sizes[form.index("R")] = rows
-        elif form[0] == "l":
-            sizes[0] = rows
-        elif rows > max(length, 7):  # a vector has only one size to try
+        elif form[0] == "l" or rows > max(length, 7):
             sizes[0] = rows
         args = {name: pick[name] for name in self.options if name in self.operator.params}
         dims = [position for position, letter in enumerate(form) if letter in "Ll"]
@@ -186,7 +195,11 @@ class SumSpace(AlongSpace):
         """Integers overflow their own dtype, and int64 has digits that a double lacks."""
         if DTYPES[dtype].is_float or data in ("whole", "small"):
             return super().plain_fill(data, dtype)
-        return input_fill(data, dtype, copies=True) if dtype != "i64" or data == "large" else Fill("ints", (-(2**54), 2**55))
+        return (
+            input_fill(data, dtype, copies=True)
+            if dtype != "i64" or data == "large"
+            else Fill("ints", (-(2**54), 2**55))
+        )
 
 
 class VarianceSpace(AlongSpace):
@@ -287,7 +300,9 @@ _RESULTS = ("default", "wider", "narrower", "other kind")
 _ORDERS = (2, 1, math.inf, -math.inf, 0, 3, 0.5, 1.5, -1, -2)
 _BOTH = (False, True)
 
-_TOPK = TopKSpace(spec.TOPK, ONE_DIM, ORDER_DATA, k=(3, 1, "half", "all", 8, 50), largest=_BOTH[::-1], sorted=_BOTH[::-1])
+_TOPK = TopKSpace(
+    spec.TOPK, ONE_DIM, ORDER_DATA, k=(3, 1, "half", "all", 8, 50), largest=_BOTH[::-1], sorted=_BOTH[::-1]
+)
 _TOPK.sized_options = _TOPK.slow_sizes = ("k",)
 
 SPACES = [

@@ -79,7 +79,10 @@ AMAX, AMIN = (Reduction(name, _DIMS, {"output": None}, EVERY_DTYPE, kin="amax") 
 ARGMAX, ARGMIN = (Reduction(name, _ONE_DIM, {"output": "i64"}, NUMBERS, kin="argmax") for name in ("argmax", "argmin"))
 ANY, ALL = (Truth(name, _DIMS, {"output": _truth}, ("bool", *NUMBERS), kin="any") for name in ("any", "all"))
 VECTOR_NORM = Reduction(
-    "vector_norm", {"ord": Number(2, (1, 3)), **_DIMS, **_DTYPE}, {"output": _asked_for}, torch="torch.linalg.vector_norm"
+    "vector_norm",
+    {"ord": Number(2, (1, 3)), **_DIMS, **_DTYPE},
+    {"output": _asked_for},
+    torch="torch.linalg.vector_norm",
 )
 LOGSUMEXP = Reduction(
     "logsumexp", {"dim": Param(one_or_several, least=0), "keepdim": Flag()}, {"output": _floating}, CONVERTED

@@ -92,7 +92,9 @@ class Mean(Sum):
 class RunningSum(Sum):
     def _scanned(self, p: Precision, terms: Tensor, exact: Tensor) -> Tensor:
         dim = self.run.args["dim"]
-        counts = torch.ones([size if at in self.dims else 1 for at, size in enumerate(terms.shape)], dtype=torch.float64)
+        counts = torch.ones(
+            [size if at in self.dims else 1 for at, size in enumerate(terms.shape)], dtype=torch.float64
+        )
         return self._error(p, counts.cumsum(dim), terms, finite(terms.double()).abs_().cumsum(dim), exact)
 
     def output(self, p: Precision) -> Tensor:
@@ -123,7 +125,9 @@ class SumReference(AlongReference):
         x, dtype = run.args["input"], run.real["dtype"]
         if not run.results[OUTPUT].is_floating_point():
             if x.is_floating_point() and dtype != torch.bool and not _fits(x.trunc(), dtype):
-                return undecided(run.results, "what becomes of a number that the integer dtype cannot hold is undefined")
+                return undecided(
+                    run.results, "what becomes of a number that the integer dtype cannot hold is undefined"
+                )
             return exactly(run.results)
         bounds = super().bounds(run)
         if dtype is not None:  # torch's kernels differ in whether they round the input to a narrower dtype first
