@@ -46,6 +46,7 @@ class AttentionReference(Reference):
 
     def compute(self, args: Arguments) -> Tensor:
         """torch's plain formula, which holds all scores at once. The self-test's kernels start from it."""
+        self.check(Operands(args))
         mask = args[MASK]
         if mask is not None and mask.dtype == torch.bool:
             mask = torch.zeros_like(mask, dtype=args[QUERY].dtype).masked_fill_(~mask, -math.inf)

@@ -1,12 +1,14 @@
-"""Pooling from tables of the inputs that each window covers."""
+"""Pooling and unpooling in other ways than torch's, mostly from tables of the inputs that each window covers."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from opconform.cases.model import Shape
@@ -154,3 +156,34 @@ def adaptive_avg_pool_matrices(call: Invocation, shape: Shape) -> Tensor:
     for axis in reversed(_axes(call)):
         x = apply_matrix(x, averaging_matrix(x.shape[axis], shape[axis], x.dtype), axis)
     return x
+
+
+def _lp_pool(call: Invocation, x: Tensor, power: Callable[[Tensor, float], Tensor]) -> Tensor:
+    require(math.isfinite(call.norm_type))
+    average, rank = getattr(F, call.op.replace("lp", "avg")), len(_axes(call))
+    powers = working(power(x, call.norm_type)).contiguous()
+    mean = average(powers, call.kernel_size, call.stride or call.kernel_size, 0, call.ceil_mode).to(x.dtype)
+    return power(mean.where(mean != 0, 0) * math.prod(call.each("kernel_size", rank)), 1 / call.norm_type)
+
+
+@algorithm("lp_pool[123]d")
+def lp_pool_in_steps(call: Invocation, shape: Shape) -> Tensor:
+    """Rounds after the power, the average, the product and the root, as separate kernels do."""
+    return _lp_pool(call, call.input, torch.pow)
+
+
+@algorithm("lp_pool[123]d")
+def lp_pool_by_logarithms(call: Invocation, shape: Shape) -> Tensor:
+    """Takes each power as an exponential of a logarithm, in one fused kernel."""
+    require((call.input > 0).all() and call.input.isfinite().all())
+    return _lp_pool(call, working(call.input), lambda base, exponent: (base.log2() * exponent).exp2())
+
+
+@algorithm("max_unpool[123]d")
+def max_unpool_first_wins(call: Invocation, shape: Shape) -> Tensor:
+    """Of inputs with one index the first is written, and only it gets a gradient."""
+    first = _axes(call)[0]
+    x, indices = call.input.flatten(first), call.indices.flatten(first)
+    none = torch.full((*x.shape[:-1], math.prod(shape[first:])), x.shape[-1])
+    sources = none.scatter_reduce(-1, indices, torch.arange(x.shape[-1]).expand_as(indices), "amin")
+    return F.pad(x, (0, 1)).gather(-1, sources)

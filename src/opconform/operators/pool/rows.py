@@ -6,6 +6,8 @@ import random
 
 from opconform.cases.model import Arguments
 from opconform.declaration.registry import BUILT_IN
+from opconform.operators.pool.lp_rows import LpPoolSpace
+from opconform.operators.pool.unpool_rows import MaxUnpoolSpace
 from opconform.operators.space import Pick, Space, along, matrix_friendly, window_input
 
 
@@ -126,4 +128,7 @@ class AdaptiveSpace(PoolSpace):
         return {**self.common(pick, sizes), "output_size": tuple(wanted)}
 
 
-SPACES = [space(kind, rank) for space in (WindowSpace, AdaptiveSpace) for kind in ("avg", "max") for rank in (1, 2, 3)]
+SPACES = [
+    *(space(kind, rank) for space in (WindowSpace, AdaptiveSpace) for kind in ("avg", "max") for rank in (1, 2, 3)),
+    *(space(rank) for space in (LpPoolSpace, MaxUnpoolSpace) for rank in (1, 2, 3)),
+]

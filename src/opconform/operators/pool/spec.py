@@ -1,4 +1,4 @@
-"""Average and max pooling, fixed and adaptive."""
+"""Average and max pooling, fixed and adaptive, and the list of the whole family."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ from opconform.declaration import (
 from opconform.declaration.axes import window_count
 from opconform.declaration.operator import SUM_DATA
 from opconform.declaration.readers import collapse, integer, one_or_each, optional, per_axis
+from opconform.operators.pool.lp_spec import LP_POOLS
+from opconform.operators.pool.unpool_spec import MAX_UNPOOLS
 
 MAX_DATA = ("signed", "ties", "negative", "lowest", "minus infinity", "large", "small", "special")
 
@@ -113,4 +115,5 @@ class AdaptivePool(Pool):
         return tuple(size if out is None else out for size, out in zip(sizes, wanted))
 
 
-OPERATORS = [pool(kind, rank) for pool in (WindowPool, AdaptivePool) for kind in ("avg", "max") for rank in (1, 2, 3)]
+POOLS = [pool(kind, rank) for pool in (WindowPool, AdaptivePool) for kind in ("avg", "max") for rank in (1, 2, 3)]
+OPERATORS = [*POOLS, *LP_POOLS, *MAX_UNPOOLS]
