@@ -1,0 +1,64 @@
+"""What is right for each elementwise operator."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opconform.cases.model import Arguments
+from opconform.numerics.estimate import Estimate
+from opconform.operators.elementwise import answers, formulas
+from opconform.operators.elementwise.errors import Rule
+from opconform.operators.elementwise.reference import ElementwiseReference
+from opconform.operators.elementwise.spec import OPERATORS
+from opconform.tensors.values import TORCH_DTYPES
+
+_SELECTIONS = ("neg", "abs", "clamp", "maximum", "minimum")
+_FUNCTIONS = ("sqrt", "rsqrt", "reciprocal", "exp", "log", "sin", "cos", "erf", "tanh", "sigmoid")
+
+
+def _has_no_real_power(x: Tensor, e: Tensor) -> Tensor:
+    """Autograd rounds e - 1, which may make it a whole number, or an odd one even."""
+    return x.signbit() & ((e != e.round()) | (e.abs() > 255))
+
+
+#: An operator that is not named gives booleans or integers, and is exact.
+RULES = {
+    "add": Rule(formulas.add, has_steps=True),
+    "sub": Rule(lambda a, b, alpha: formulas.add(a, -b, alpha), has_steps=True),
+    "mul": Rule(Estimate.mul, kept_wide=("other",)),
+    "div": Rule(lambda a, b, mode: formulas.divide(a, b), kept_wide=("other",)),
+    "pow": Rule(formulas.power, uses_own_dtypes=True, also_right=answers.root, is_unsure=_has_no_real_power),
+    "lerp": Rule(
+        formulas.lerp, has_steps=True, kept_wide=("weight",), uses_own_dtypes=True, also_right=answers.interpolated
+    ),
+    "addcmul": Rule(formulas.addcmul, has_steps=True, kept_wide=("value",), uses_own_dtypes=True),
+    "addcdiv": Rule(formulas.addcdiv, has_steps=True, kept_wide=("value",), uses_own_dtypes=True),
+    **{name: Rule(getattr(Estimate, name)) for name in _FUNCTIONS},
+    **{name: Rule(formulas.selection(getattr(torch, name)), is_exact=True) for name in _SELECTIONS},
+}
+_ROUNDED = {
+    "trunc": Rule(kept_wide=("other",), also_right=answers.truncated),
+    "floor": Rule(kept_wide=("other",), also_right=answers.floored),
+}
+
+
+class DivisionReference(ElementwiseReference):
+    def rule(self, args: Arguments) -> Rule:
+        return _ROUNDED.get(args["rounding_mode"]) or super().rule(args)
+
+    def _invoke(self, operator: Any, args: Arguments) -> Tensor:
+        """The CPU traps where an integer quotient overflows, and that would end the process."""
+        if args["rounding_mode"] == "trunc" and (dtype := self.operator.common_dtype(args)) in ("i32", "i64"):
+            a, b = (torch.as_tensor(args[name]).to(TORCH_DTYPES[dtype]) for name in ("input", "other"))
+            if ((a == torch.iinfo(a.dtype).min) & (b == -1)).any():
+                raise OverflowError(f"the lowest {dtype} divided by -1 does not fit, and stops the CPU's kernel")
+        return super()._invoke(operator, args)
+
+
+REFERENCES = [
+    (DivisionReference if "rounding_mode" in each.params else ElementwiseReference)(each, RULES.get(each.name, Rule()))
+    for each in OPERATORS
+]
