@@ -31,7 +31,7 @@ def _is_countable(quotient: Tensor, precision: Precision) -> Tensor:
 
 
 def truncated(got: Tensor, precision: Precision, a: Tensor, b: Tensor) -> Tensor:
-    """The quotient is rounded before it is truncated. A whole one is exact, unless it comes by a number's reciprocal."""
+    """The quotient is rounded before it is truncated. A whole one is exact, unless the divisor is a number."""
     quotient = a / b
     slack = quotient.abs() * (2 * ULPS["reciprocal"] * precision.unit + precision.half_unit + precision.lenient_unit)
     is_exact = (quotient == quotient.trunc()) & _is_countable(quotient, precision) & (b.dim() > 0)

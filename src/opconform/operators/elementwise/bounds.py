@@ -16,7 +16,7 @@ from opconform.operators.elementwise.spec import OPERATORS
 from opconform.tensors.values import TORCH_DTYPES
 
 _SELECTIONS = ("neg", "abs", "clamp", "maximum", "minimum")
-_FUNCTIONS = ("sqrt", "rsqrt", "reciprocal", "exp", "log", "sin", "cos", "erf", "tanh", "sigmoid")
+_FUNCTIONS = ("sqrt", "rsqrt", "reciprocal", "log", "sin", "cos", "erf", "tanh")
 
 
 def _has_no_real_power(x: Tensor, e: Tensor) -> Tensor:
@@ -36,6 +36,8 @@ RULES = {
     ),
     "addcmul": Rule(formulas.addcmul, has_steps=True, kept_wide=("value",), uses_own_dtypes=True),
     "addcdiv": Rule(formulas.addcdiv, has_steps=True, kept_wide=("value",), uses_own_dtypes=True),
+    "exp": Rule(formulas.flushed(Estimate.exp, lambda y: y)),
+    "sigmoid": Rule(formulas.flushed(Estimate.sigmoid, lambda y: y * (1 - y))),
     **{name: Rule(getattr(Estimate, name)) for name in _FUNCTIONS},
     **{name: Rule(formulas.selection(getattr(torch, name)), is_exact=True) for name in _SELECTIONS},
 }

@@ -76,7 +76,9 @@ def operand_fill(op: str, name: str, position: int, kind: str, dtype: str, commo
     if _DIVISORS.get(op) == name:  # an integer is never divided by 0, nor the lowest by -1
         if kind == "large" and dtype == common:
             return within(dtype, 1, DTYPES[dtype].highest ** 0.6)
-        return within(dtype, *((-9, -2) if (salt % 2 or kind == "negative") and "u8" not in (dtype, common) else (1, 9)))
+        return within(
+            dtype, *((-9, -2) if (salt % 2 or kind == "negative") and "u8" not in (dtype, common) else (1, 9))
+        )
     if name == "exponent":
         low = -3 if kind == "negative" and common != "u8" else 0
         return within(dtype, low, 70 if kind == "large" and dtype == common else 5)
@@ -115,6 +117,8 @@ def _real_fill(op: str, name: str, position: int, kind: str, dtype: str, common:
         return Fill("ints", (low, high)) if kind == "whole" else Fill("uniform", (low / 4, high / 4))
     if op in _POSITIVE and kind in ("signed", "large", "small"):
         return Fill("uniform", (0.05, 4) if kind == "signed" else (0, _size(kind, is_narrow)))
+    if kind == "close" and op in _POSITIVE:  # any nearer, and a logarithm's bound would admit zero
+        return Fill("uniform", (0.9, 1.1))
     if kind == "signed":
         return Fill("uniform", (-4, 4)) if op in _SATURATING else None
     if kind == "extremes":

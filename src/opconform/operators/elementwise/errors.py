@@ -125,7 +125,9 @@ class Errors:
         terms = derivatives([(self._apply(operands), incoming)], leaves)
         if not self._directions:
             return terms
-        seeds = [(terms[name], Estimate.exact(each.expand(shape), precision)) for name, each in self._directions.items()]
+        seeds = [
+            (terms[name], Estimate.exact(each.expand(shape), precision)) for name, each in self._directions.items()
+        ]
         return {second_name(name): each for name, each in derivatives(seeds, {**leaves, GRADIENT: incoming}).items()}
 
     def of_derivative(self, name: str, exact: Tensor, allowed: Precision) -> Tensor:

@@ -79,13 +79,26 @@ def power(x: Estimate, e: Estimate) -> Estimate:
     return result
 
 
+def flushed(function: Callable[[Estimate], Estimate], slope: Callable[[Estimate], Estimate]) -> Callable[..., Estimate]:
+    """For a function whose result may be flushed to zero, and whose derivative is taken from that result."""
+
+    def formula(x: Estimate) -> Estimate:
+        y = function(x.detach())
+        result: Estimate = Estimate(y.value, y.error, y.precision, [(x, lambda g: g * slope(result))])
+        return result
+
+    return formula
+
+
 def lerp(a: Estimate, b: Estimate, w: Estimate) -> Estimate:
     """From the start, from the end, or as a weighted sum. None of those takes more than four roundings of `size`."""
     span = a.value.abs() + b.value.abs()
     size = span * (1 + w.value.abs())
     error = 4 * a.unit * size + span * w.error + 2 * a.precision.tiny
+    rest = 1 - w.value  # taken from the weight as it was given, so its rounding goes by its own size
+    rounding = a.precision.lenient_unit * rest.abs() + 2 * a.precision.unit * (1 + w.value.abs())
     sources: list[tuple[Estimate, Pullback]] = [
-        (a, lambda g: g * (1 - w)),
+        (a, lambda g: g * _step(a, rest, rounding, (w, Estimate.neg))),
         (b, lambda g: g * w),
         (w, lambda g: g * (b - a)),
     ]
@@ -116,7 +129,9 @@ def selection(function: Callable[..., Tensor]) -> Callable[..., Estimate]:
         with torch.enable_grad():
             leaves = [each and each.value.detach().requires_grad_(each.is_tracked) for each in operands]
             value = function(*leaves)
-            shares = torch.autograd.grad(value.sum(), [each for each in leaves if each is not None and each.requires_grad])
+            shares = torch.autograd.grad(
+                value.sum(), [each for each in leaves if each is not None and each.requires_grad]
+            )
         sources = [(each, _scaling(share)) for each, share in zip(tracked, shares)]
         return Estimate(value.detach(), torch.zeros_like(value), tracked[0].precision, sources)
 

@@ -50,7 +50,9 @@ class ElementwiseReference(Reference):
         common = TORCH_DTYPES[self.operator.common_dtype(args)]
         if not common.is_floating_point:
             return args
-        return Promoted({name: _cast(args[name], dtypes[0]) for name, dtypes in self._casts(args, common)}, args, common)
+        return Promoted(
+            {name: _cast(args[name], dtypes[0]) for name, dtypes in self._casts(args, common)}, args, common
+        )
 
     def _casts(
         self, args: Arguments, common: torch.dtype, *, leniently: bool = False

@@ -21,7 +21,22 @@ MATRIX = (17, 131)
 #: Whole vectors on every axis, which the fastest kernels ask for.
 ALIGNED = (2, 8, 4, 32)
 SHAPES = (
-    *((), (0,), (3, 0, 5), (1,), (3,), (7,), (16,), (2, 33), (255,), (1024,), (4, 1024), (8195,), (1031, 1), (1, 1, 9, 1)),
+    *(
+        (),
+        (0,),
+        (3, 0, 5),
+        (1,),
+        (3,),
+        (7,),
+        (16,),
+        (2, 33),
+        (255,),
+        (1024,),
+        (4, 1024),
+        (8195,),
+        (1031, 1),
+        (1, 1, 9, 1),
+    ),
     *((2, 3, 4, 5, 7), (2, 3, 2, 3, 2, 5), (2, 1, 3, 2, 2, 3, 2, 3)),
 )
 #: Past the 16-bit limits of a launch: in all, along the last axis, and along the first.
@@ -136,7 +151,11 @@ class _Rows:
         if self.space.operator.has_out:
             for layout in ("contiguous", *(each for each in _LAYOUTS if each != "expanded")):
                 yield self.row({"out layout": layout}, self._any_option())
-            for layout, out in (("transposed", "contiguous"), ("channels_last", "channels_last"), ("strided", "transposed")):
+            for layout, out in (
+                ("transposed", "contiguous"),
+                ("channels_last", "channels_last"),
+                ("strided", "transposed"),
+            ):
                 yield self.row({"out layout": out}, layouts=layout)
             for name, form in itertools.product(self.operands[1:][-1:], (NUMBER, "outer axes")):
                 if form != NUMBER or name in self.space.numbers:
@@ -171,7 +190,8 @@ class _Rows:
     def ranges(self, dtypes: Sequence[str]) -> Iterator[Pick]:
         for dtype, (low, high) in itertools.product(dtypes, data.RANGES.get(self.op, ())):
             if fill := data.within(dtype, low, high):
-                yield self.row({"input fill": fill}, dtype=dtype, shape=(7, 147))
+                direction = "forward" if dtype == "f16" and 0 < high < 1e-4 else "backward"  # a gradient would overflow
+                yield self.row({"input fill": fill, "pass": direction}, dtype=dtype, shape=(7, 147))
 
     def sizes(self) -> Iterator[Pick]:
         for shape in SHAPES:
@@ -194,7 +214,9 @@ class _Rows:
             yield self.row({f"{name} is": form}, self._any_option(), shape=(2, 3, 5, 8), layouts=layout)
         first, *_, last = self.operands
         for one, other in (("last axis", "outer axes"), ("inner axis", "last axis"), ("0-d", "0-d")):
-            yield self.row({f"{first} is": one, f"{last} is": other}, shape=MATRIX if one == "last axis" else (3, 4, 5, 7))
+            yield self.row(
+                {f"{first} is": one, f"{last} is": other}, shape=MATRIX if one == "last axis" else (3, 4, 5, 7)
+            )
         for shape, form in (((0, 5), "outer axes"), ((2, 3, 2, 3, 5), "inner axis"), ((9, 9), "last axis")):
             yield self.row({f"{last} is": form}, shape=shape)
         yield self.row({f"{last} is": "outer axes", "pass": "forward"}, shape=LONG[0])
@@ -223,7 +245,9 @@ class _Rows:
                     kind = "whole" if abs(number) < 3 else "small"
                     yield self._with_number(name, number, fill, mode, dtype=dtype, data=kind, shape=(3, 67))
             for dtype, number in (("i32", 0.5), ("i64", 2.0), ("u8", 1.5), ("bool", 2), ("f16", True)):
-                if dtype in self.all and self.floats:  # the number decides the result's dtype, or does not
+                if (
+                    dtype in self.all and self.floats and not (is_left and number is True)
+                ):  # the number decides the result's dtype, or does not
                     yield self._with_number(name, number, dtype=dtype, data="whole", shape=(3, 67))
             for layout in _LAYOUTS[:4]:
                 yield self.row({f"{name} is": NUMBER}, self._any_option(), layouts=layout)
@@ -234,7 +258,15 @@ class _Rows:
 
     def _kind_beside(self, number: float) -> str:
         """Whole numbers meet a whole one in a tie, and small values show a huge factor."""
-        return "small" if number == 1e5 else "large" if number in (1e-9, 524288) else "whole" if number % 1 == 0 else "signed"
+        return (
+            "small"
+            if number == 1e5
+            else "large"
+            if number in (1e-9, 524288)
+            else "whole"
+            if number % 1 == 0
+            else "signed"
+        )
 
     def _with_number(self, name: str, number: Any, *picks: Pick, **more: Any) -> Pick:
         return self.row({f"{name} is": NUMBER, f"{name} number": number}, *picks, **more)
@@ -267,7 +299,11 @@ class _Rows:
         """Calls in a row that differ in one choice, for a cache whose key lacks it; and one call on new data."""
         last, base = self.operands[-1], {"dtype": self.main[0], "shape": (6, 20), "pass": "forward"}
         varied: dict[str, Sequence[Any]] = {name: values[:3] for name, values in self.options.items()}
-        varied |= {"dtype": self.main[:3], "layouts": ("contiguous", "transposed"), "shape": ((6, 20), (20, 6), (6, 21))}
+        varied |= {
+            "dtype": self.main[:3],
+            "layouts": ("contiguous", "transposed"),
+            "shape": ((6, 20), (20, 6), (6, 21)),
+        }
         if len(self.operands) > 1:
             varied |= {f"{last} is": ("full", "outer axes", "last axis"), f"{last} dtype": ("same", self.main[1])}
         for name, choices in varied.items():

@@ -82,7 +82,9 @@ class ElementwiseSpace(Space):
             "sub": lambda: "bool" in dtypes.values(),
             "div": lambda: common == "bool" or (not is_real and given["other"] in (0, -1)),
             "pow": lambda: not is_real and is_scalar(given["exponent"]) and given["exponent"] < 0,
-            "lerp": lambda: len({dtypes[name] for name in dtypes if name != "weight" or _has_dimensions(given[name])}) > 1,
+            "lerp": lambda: (
+                len({dtypes[name] for name in dtypes if name != "weight" or _has_dimensions(given[name])}) > 1
+            ),
             "addcdiv": lambda: not any(DTYPES[dtypes[name]].is_float for name in self.tensors[1:]),
         }
         return common in taken and not (op in refusals and refusals[op]())
@@ -125,6 +127,8 @@ class ElementwiseSpace(Space):
             forms[limits[0]] = NUMBER
         if any(forms[name] == NUMBER for name in limits):  # clamp takes numbers or tensors, and not one of each
             forms |= {name: NUMBER for name in limits if forms[name] != ABSENT}
+        elif limits and ABSENT not in forms.values() and pick["pass"] != "forward":
+            forms["input"] = FULL  # autograd raises for an input that is broadcast between two tensors
         return forms
 
     def _number(self, name: str, pick: Pick) -> Any:
