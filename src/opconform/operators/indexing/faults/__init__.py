@@ -1,0 +1,1 @@
+"""Faulty indexing kernels, for the self-test."""
