@@ -140,16 +140,15 @@ class TileErrors:
         magnitude, distance = tile.gradient.abs() @ tile.value.abs().mT, (slope - tile.row_mean).abs_()
         error = precision.sum_error(tile.value.shape[-1], magnitude, slope).add_(magnitude, alpha=3 * self.unit)
         error += self._row_mean[0] + 3 * self.unit * tile.row_mean.abs()
-        if factor.rounded is not None and (of_mean := self._row_mean[1]) is not None:
-            error += 2 * self.half_unit * of_mean
-        inherited = error.mul_(factor.size + factor.inherited).addcmul_(factor.inherited, distance)
+        inherited = (factor.size + factor.inherited).mul_(error).addcmul_(factor.inherited, distance)
         inherited += precision.smallest_normal
-        if factor.rounded is None or precision.half is None:
+        if factor.rounded is None or precision.half is None or (of_mean := self._row_mean[1]) is None:
             return Factor(size, inherited)
         # It may be scaled before it is rounded, or after.
         scale = abs(tile.scale) or 1
-        reach = size + inherited + factor.size * self._row_mean[1]
-        rounded = self._rounding(reach, self.half_tiny / min(scale, 1)).addcmul_(factor.rounded, distance)
+        carried = distance.add_(error).add_(of_mean).mul_(factor.rounded)
+        reach = (size + inherited).add_(carried).addcmul_(factor.size, of_mean)
+        rounded = self._rounding(reach, self.half_tiny / min(scale, 1)).add_(carried)
         rounded.masked_fill_(reach > torch.finfo(precision.half).max / max(scale, 1), math.inf)
         return self._factor(size, inherited, rounded)
 

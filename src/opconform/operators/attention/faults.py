@@ -186,7 +186,7 @@ def attention_decoding_scales_mask(call: Invocation) -> Any:
     kind="layout", witness=_line("f32", "[2,2,2,64]", "[2,2,3,64]", "f32[2,1,2,3]"), source=TORCH_PULL + "184180"
 )
 def attention_mask_batch_stride_lost(call: Invocation) -> Any:
-    """With up to 8 queries, a mask that is broadcast over heads but not over the batch is read from the first sample."""
+    """With up to 8 queries, a mask that is broadcast over heads but not over the batch comes from the first sample."""
     mask = call.attn_mask
     when = mask is not None and mask.dim() == 4 and mask.shape[1] == 1 < call.query.shape[-3]
     when = when and call.query.shape[-2] <= 8 and call.query.shape[-1] in (64, 96, 128)

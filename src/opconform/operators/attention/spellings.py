@@ -82,7 +82,6 @@ def _plain(
 
 
 SPELLINGS = Spellings(
-    r"scaled_dot_product|(flash|efficient|cudnn)_attention",
     with_extras={
         "_scaled_dot_product_attention_math": _plain,
         "_scaled_dot_product_attention_math_for_mps": _plain,
