@@ -2,21 +2,21 @@
 
 import math
 import random
-from functools import cache
+import re
 
 import pytest
 import torch
 from derivatives import second_derivatives
 
-from opconform.cases.model import with_tensors
-from opconform.custom.verify import sample_calls
 from opconform.declaration.registry import get_operator
 from opconform.faults.library import alternatives, correct_kernel
 from opconform.operators import algorithms
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
-VARIANTS = {variant.name: variant for variant in alternatives()}
+#: The operators with windows, whose arguments are drawn here. `test_every_operator.py` has the others' alternatives.
+DRAWN = re.compile(r"conv|(avg|max)_pool|grid|interpolate|upsample|pad|group_norm|pixel_")
+VARIANTS = {variant.name: variant for variant in alternatives() if all(map(DRAWN.search, variant.ops))}
 each_variant = pytest.mark.parametrize("name", VARIANTS)
 DRAWS = 150
 
@@ -119,16 +119,6 @@ def shuffle_arguments(rng, op):
     return {"input": data(*batch, 2, 3 * factor, 2 * factor), "downscale_factor": factor}
 
 
-def declared_arguments(rng, op):
-    call = rng.choice(small_calls(op))
-    return with_tensors(call.args, {name: data(*tensor.shape) for name, tensor in call.tensors.items()})
-
-
-@cache
-def small_calls(op):
-    return list(sample_calls(get_operator(op)))
-
-
 ARGUMENTS = {
     "conv": conv_arguments,
     "pool": pool_arguments,
@@ -138,7 +128,6 @@ ARGUMENTS = {
     "pad": pad_arguments,
     "group_norm": norm_arguments,
     "shuffle": shuffle_arguments,
-    "": declared_arguments,
 }
 
 

@@ -89,7 +89,13 @@ def gradients(outputs: Tensors, incoming: Tensors, leaves: Tensors, *, create_gr
         allow_unused=True,
         create_graph=create_graph,
     )
-    return {name: torch.zeros_like(leaf) if got is None else got for (name, leaf), got in zip(leaves.items(), found)}
+    return {
+        name: torch.zeros_like(leaf) if got is None else _dense(got) for (name, leaf), got in zip(leaves.items(), found)
+    }
+
+
+def _dense(gradient: Tensor) -> Tensor:
+    return gradient.to_dense() if gradient.is_sparse else gradient
 
 
 def backward(call: Call, results: Tensors, tensors: Tensors, leaves: Tensors) -> Derivatives:
@@ -115,7 +121,7 @@ def _twice(call: Call, results: Tensors, incoming: Tensors, tensors: Tensors, le
         retain_graph=True,
         materialize_grads=True,
     )
-    first, forgets = dict(zip(leaves, plain)), _saves_untracked_values(results, tensors)
+    first, forgets = dict(zip(leaves, map(_dense, plain))), _saves_untracked_values(results, tensors)
     incoming = {name: each.detach().requires_grad_() for name, each in incoming.items()}
     by = leaves | {call.incoming[name]: each for name, each in incoming.items()}
     try:

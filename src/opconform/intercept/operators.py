@@ -19,7 +19,7 @@ _FOREACH = "_foreach_"
 
 
 def find_operator(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Found | None:
-    """Raises `CaseError` for a call that has an operator's name and arguments that do not fit it; or `NoComputation`."""
+    """Raises `CaseError` if the name is an operator's and the arguments do not fit it, and `NoComputation`."""
     name = torch_name(func)
     found = _users_call(name, args, kwargs) or translated(func, args, kwargs, with_extras=True)
     if found is None:

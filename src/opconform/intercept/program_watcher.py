@@ -143,7 +143,8 @@ class ProgramWatcher(Watcher):
             if observed:
                 observed.raised(describe_error(error, 200))
             raise
-        results = result if isinstance(result, (tuple, list)) else (result,)
+        returned = next(iter(tensors.values())) if result is None else result  # `x[i] = y` returns nothing
+        results = returned if isinstance(returned, (tuple, list)) else (returned,)
         output = next((each for each in results if isinstance(each, Tensor) and each.is_floating_point()), results[0])
         if autocast:
             observed = report(output)

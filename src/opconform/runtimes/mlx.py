@@ -74,7 +74,7 @@ class Mlx(Backend):
         function, first = _KERNELS[call.op].func, _KERNELS[call.op].args
         sources = {**_sources(from_torch), **_sources(function)}
         setup = "\n\n".join([f"{_IMPORTS}\n\nmx.set_default_device(mx.{self._device})\n", *sources.values()])
-        leading = "".join(f"{each}, " for each in first)
+        leading = "".join(f"{each!r}, " for each in first)
         kernel = f"(lambda *args, **kwargs: from_torch({function.__name__}, {leading}*args, **kwargs))"
         return Script(setup, kernel)
 

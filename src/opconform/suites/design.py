@@ -275,7 +275,8 @@ class Designer:
         space, rng = self.space, self.rng
         pick = self._likely(rng.choice((0, 0.4, 0.8)))
         pick.update({name: rng.randint(1, 12) for name in space.extents if rng.random() < 0.3})
-        for name in rng.sample([*space.extents, *space.sized_options], rng.choice((0, 1, 1, 2))):
+        sizes = [*space.extents, *space.sized_options]
+        for name in rng.sample(sizes, min(rng.choice((0, 1, 1, 2)), len(sizes))):
             near_limit = rng.choice(BLOCK_LIMITS + LAUNCH_LIMITS) + rng.randint(-2, 2)
             pick[name] = rng.choice((near_limit, rng.randint(8, 70), int(2 ** rng.uniform(3, 12))))
         return {**pick, "frugal": any(type(size) is int and size > 4096 for size in pick.values())}
