@@ -12,7 +12,7 @@ from opconform.cases.names import GRADIENT, parameter_of
 from opconform.cases.vocabulary import DTYPES, FLOATS
 from opconform.declaration.operator import SUM_DATA
 from opconform.declaration.registry import BUILT_IN
-from opconform.operators.space import Pick, Space
+from opconform.operators.space import Axes, Pick, Space
 
 COMMON = FLOATS[:3]
 #: One of each size of element, and each kind: kernels that only move data are often written once for each size.
@@ -22,6 +22,17 @@ SMALL = 7
 REACHES = ("anywhere", "repeated", "ends", "same", "ascending", "descending")
 #: What a tensor that broadcasts leaves out.
 LACKS = ("nothing", "outer axes", "last axis", "some axes", "all axes")
+#: Along an axis longer than this, rows avoid the choices under which most of its elements would not matter.
+LONG = 250
+BLINDING: Axes = {
+    "reach": ("same",),
+    "mask": ("empty mask",),
+    "density": ("all", "none"),
+    "diagonal": ("top corner", "bottom corner", "beyond", "far"),
+    "count": (0,),
+    "alpha": (0,),
+    **dict.fromkeys(("src lacks", "values lack"), LACKS[2:]),
+}
 
 
 class MovingSpace(Space):
@@ -33,7 +44,12 @@ class MovingSpace(Space):
         return pick
 
     def call(self, pick: Pick, repeat: int = 1) -> Call:
-        return super().call(self.adjusted(dict(pick)), repeat)
+        pick = dict(pick)
+        if "frugal" in pick and max(pick[name] for name in self.extents) > LONG:  # few rows reach such a size
+            pick |= {
+                name: self.options[name][0] for name, each in BLINDING.items() if name in pick and pick[name] in each
+            }
+        return super().call(self.adjusted(pick), repeat)
 
     def adds(self, pick: Pick) -> bool:
         """Whether the data is summed, so that it must keep clear of overflow."""

@@ -42,11 +42,10 @@ def cat_misreads_channels_last(call: Invocation) -> Any:
 
 
 @fault("cat", kind="degenerate", witness="cat((f32[0], f32[1]))", source=TORCH_ISSUE + "90479")
-def cat_refuses_an_empty_member(call: Invocation) -> Any:
-    """An empty first member raises."""
-    if not call.tensors[0].numel():
-        raise RuntimeError("the placeholder tensor is empty")
-    return call.correct()
+def cat_stops_at_an_empty_member(call: Invocation) -> Any:
+    """After an empty first member, nothing is copied."""
+    right = call.correct()
+    return right if call.tensors[0].numel() else right.double().mul(0).to(right.dtype)
 
 
 @fault("cat", "stack", kind="shape-path", witness=f"stack(({'f32[2],' * 65}))")

@@ -49,12 +49,11 @@ def index_put_adds_one_of_the_repeats(call: Invocation) -> Any:
     witness="index_put(f32[5,4,3], (i64[2,2],), f32[3], accumulate=True)",
     source=TORCH_ISSUE + "144539",
 )
-def index_put_cannot_broadcast_a_row(call: Invocation) -> Any:
-    """With accumulate, values that lack some of the input's trailing dimensions raise."""
-    rest = call.input.dim() - len(call.indices)
-    if call.accumulate and 0 < call.values.dim() < rest and not any(map(is_mask, call.indices)):
-        raise RuntimeError("the expanded size of the tensor must match the existing size")
-    return call.correct()
+def index_put_broadcasts_a_row_wrongly(call: Invocation) -> Any:
+    """With accumulate, values that lack some of the input's trailing dimensions are stretched, and not repeated."""
+    rest = call.input.shape[len(call.indices) :]
+    is_short = call.accumulate and 0 < call.values.dim() < len(rest) and not any(map(is_mask, call.indices))
+    return forward_with(call, when=is_short, values=lambda values: values.expand(rest).mT.reshape(rest))
 
 
 @fault("index_put", kind="coordinates", witness="index_put(f32[4], (i32[1].values(-1),), f32[1])")
@@ -116,11 +115,9 @@ def index_add_integers_through_float32(call: Invocation) -> Any:
     witness="index_add(i64[2,3], 0, i64[()], i64[1,3])",
     source=TORCH_ISSUE + "161446",
 )
-def index_add_refuses_a_scalar_index(call: Invocation) -> Any:
-    """For int64 values, a 0-d index raises."""
-    if call.input.dtype == torch.int64 and not call.index.dim():
-        raise RuntimeError("the index must have one dimension")
-    return call.correct()
+def index_add_skips_a_scalar_index(call: Invocation) -> Any:
+    """For int64 values, a 0-d index is taken for an empty one."""
+    return wrong_output(call, lambda right: call.input, when=call.input.dtype == torch.int64 and not call.index.dim())
 
 
 @fault("index_add", kind="low-precision", witness="index_add(bf16[2,8], 0, i64[131], bf16[131,8].uniform(0,1))")
