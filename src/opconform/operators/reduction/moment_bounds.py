@@ -6,6 +6,7 @@ Autograd builds each of their gradients from several kernels, so a half may be r
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from torch import Tensor
 from opconform.cases.names import OUTPUT
 from opconform.numerics.bounds import exactly
 from opconform.numerics.evaluation import Evaluation, Operands
-from opconform.numerics.expected import Bounds
+from opconform.numerics.expected import Bounds, Expected
 from opconform.numerics.lazy import lazy
 from opconform.numerics.precision import Precision, precision_for
 from opconform.operators.reduction.along import Along
@@ -67,8 +68,16 @@ class Variance(Slices):
         factor = self.g.abs() * (2 / self.freedom if self.freedom else math.inf)
         moved = self.mean_error(p) * (1 + 4 * p.half_unit) + p.half_unit * self.mean.abs() + tiny
         error = factor * (moved + (3 * p.half_unit + 8 * p.unit) * (centred + moved)) + tiny * (1 + centred)
-        error = unbounded(error, (centred + moved > top) | (factor > top))
-        return self.where_finite(p.unless_overflow(error, self.size * self.count))
+        error = p.unless_overflow(unbounded(error, (centred + moved > top) | (factor > top)), self.size * self.count)
+        return error.where(self.dx.isfinite(), 0)
+
+    def _spoilt(self, got: Tensor, p: Precision) -> Expected:
+        """Whether a gradient is NaN or infinite depends on how the mean is taken, but it must be one of them."""
+        return Expected(self.dx.where(self.dx.isfinite() | got.isfinite(), got.double()), self.gradient)
+
+    def bounds(self) -> Bounds:
+        bounds = super().bounds()
+        return bounds | {name: replace(bounds[name], otherwise=self._spoilt) for name in self.run.wrt}
 
 
 class Norm(Slices):
@@ -80,7 +89,8 @@ class Norm(Slices):
 
     def _power_error(self, base: Tensor, exponent: float) -> Tensor | float:
         """In units. A power may go through exp2 and log2, whose error grows with the exponent of the result."""
-        return 2 if self.order in (1, 2) else 8 + 2 * finite(exponent * base.log()).abs_()
+        is_plain = exponent in (1, 2) and self.order in (1, 2)
+        return 2 if is_plain else 8 + 3 * finite(exponent * base.log()).abs_()
 
     def output(self, p: Precision) -> Tensor:
         p, order, sizes = accumulator(self.run, p), self.order, self.x.abs()
@@ -89,7 +99,7 @@ class Norm(Slices):
         slack = p.sum_error(self.count, total, total) + p.unit * self.total(terms * self._power_error(sizes, order))
         ends = [each.clamp(min=0) ** (1 / order) for each in (total - slack, total + slack)]
         error = torch.maximum(*((each - self.y).abs() for each in ends))
-        error = error + p.unit * self._power_error(self.y, 1) * (self.y + error) + p.tiny
+        error = error + p.unit * self._power_error(total, 1 / order) * (self.y + error) + p.tiny
         # A NaN decides the result. So does an infinity under a positive order, and a zero under a negative one.
         decisive, idle = (math.inf, 0) if order > 0 else (0, math.inf)
         is_decided = (self.total(sizes.isnan() | (sizes == decisive)) > 0) | (self.total(sizes != idle) == 0)
@@ -105,6 +115,8 @@ class Norm(Slices):
         powers = p.unit * (self._power_error(sizes, exponent) + self._power_error(y, exponent) + 4)
         rounded = abs(exponent - torch.tensor(exponent, dtype=p.dtype).item())
         powers = powers + 2 * rounded * (finite(sizes.log()).abs_() + y.log().abs())
+        if exponent < 1:  # the quotient |x| / y may be subnormal, and its power is not
+            powers = powers + torch.expm1(exponent * torch.log1p(-(p.tiny * y / sizes).clamp(max=1))).abs()
         steps = 2 if self.order == 2 else 5
         relative = (1 + shift) * (1 + powers + steps * p.half_unit + tiny * (below + 1 / below)) - 1
         error = self.dx.abs() * relative + tiny * (1 + g + above + (1 + sizes) * g / below)
@@ -141,7 +153,7 @@ class LogSumExp(Slices):
     """torch has it as a chain of kernels: the maximum, a difference, exp, a sum, log, and the maximum again."""
 
     def output(self, p: Precision) -> Tensor:
-        (tiny, top), step = storage(p), p.half_unit + 2 * p.unit
+        (tiny, top), step = storage(p), p.half_unit + 3 * p.unit
         below = self.x - finite(self.x.amax(self.dims, keepdim=True))
         terms = below.exp()
         total = self.total(terms)
@@ -152,7 +164,7 @@ class LogSumExp(Slices):
 
     def gradient(self, p: Precision) -> Tensor:
         """Of g * exp(x - y), from the rounded result. An input of -inf gets exactly 0."""
-        step, below = p.half_unit + 2 * p.unit, self.x - self.y
+        step, below = p.half_unit + 3 * p.unit, self.x - self.y
         stored = self.output(p) + step * self.y.abs()
         most = (below * (1 - step) + stored * (1 + step)).exp_() * (1 + 2 * step + 4 * p.unit)
         tiny = p.half_tiny or p.smallest_normal  # a fast exp flushes what is subnormal

@@ -27,6 +27,8 @@ MAIN_FORMS = ONE_DIM[:3]
 
 #: As (rows, length): past a warp, a block and a split, with tails and without, and tall as well as wide.
 SIZES = ((67, 33), (5, 300), (261, 19), (3, 1031), (35, 131), (64, 64), (2, 4101), (8, 512))
+PAST_16_BITS = 2**16 + 1037
+LAYOUTS = ("contiguous", "transposed", "channels_last", "strided", "offset", "cropped", "reordered", "expanded")
 #: A mark is the one value that decides its slice. They lie at the ends of slices, or all along them.
 MARKS = ("last marks", "spread marks")
 NON_FINITE_MARKS = {"nan marks": math.nan, "infinite marks": math.inf, "minus infinite marks": -math.inf}
@@ -42,8 +44,8 @@ ORDER_DATA = (
     "special",
     "minus infinity",
 )
-#: Above this many elements a row gets no short dimensions that would multiply it.
-ROOMY = 3000
+#: Short dimensions have size 1 where they would take a tensor past so many elements, or a row's own "room".
+ROOM = 6000
 
 
 def _mixed(axes: Axes, count: int, rng: random.Random) -> Iterator[Pick]:
@@ -55,6 +57,18 @@ def _mixed(axes: Axes, count: int, rng: random.Random) -> Iterator[Pick]:
 
     for values in itertools.islice(zip(*map(shuffled, axes.values())), count):
         yield dict(zip(axes, values))
+
+
+def _sizes(form: str, pick: Pick, rng: random.Random) -> list[int]:
+    sizes = [{"L": pick["length"], "R": pick["rows"]}.get(letter, 1) for letter in form]
+    short = [position for position, letter in enumerate(form) if letter.islower()]
+    if "R" not in form and (short or pick["rows"] > max(pick["length"], 7)):  # a vector has only one size to try
+        sizes[short.pop(0) if short else 0] = pick["rows"]
+    for position in short:
+        size = rng.choice((2, 1, 2) if pick.get("frugal") else (2, 3, 2, 4))
+        fitting = [each for each in (size, min(size, 2)) if each * math.prod(sizes) <= pick.get("room", ROOM)]
+        sizes[position] = max(fitting, default=1)
+    return sizes
 
 
 def _product(**axes: Sequence[Any]) -> list[Pick]:
@@ -80,13 +94,8 @@ class AlongSpace(Space):
         self.options |= {"keepdim": (False, True)} if "keepdim" in operator.params else {}
 
     def arguments(self, pick: Pick, rng: random.Random) -> Arguments:
-        form, rows, length = pick["form"], pick["rows"], pick["length"]
-        short = (1,) if rows * length > ROOMY else (2, 1, 2) if pick.get("frugal") else (2, 3, 2, 4)
-        sizes = [{"L": length, "R": rows}.get(letter) or rng.choice(short) for letter in form.rstrip(".")]
-        if "R" in form:
-            sizes[form.index("R")] = rows
-        elif form[0] == "l" or rows > max(length, 7):
-            sizes[0] = rows
+        form = pick["form"]
+        sizes = _sizes(form.rstrip("."), pick, rng)
         args = {name: pick[name] for name in self.options if name in self.operator.params}
         dims = [position for position, letter in enumerate(form) if letter in "Ll"]
         if pick["counted"] == "backwards":  # several dimensions come out of order, and not all from the same end
@@ -119,7 +128,7 @@ class AlongSpace(Space):
         info, shape, form = DTYPES[pick["dtype"]], args["input"], pick["form"]
         length = math.prod(size for size, letter in zip(shape, form) if letter in "Ll")
         slices = max(math.prod(shape) // max(length, 1), 1)
-        step = 2 * length + 1 if data == MARKS[0] else length + length // slices | 1
+        step = 2 * length + 1 if data in (MARKS[0], "lone marks") else (length + length // slices) | 1
         if data == MARKS[1] and slices == 1:
             step = length // 3 + 1
         value, low, high = self.mark_for(pick)
@@ -130,32 +139,50 @@ class AlongSpace(Space):
         value = NON_FINITE_MARKS.get(data, value) if info.is_float else min(value, info.highest)
         return Fill("marks", (value, step, low, high))
 
-    def aimed(self, rng: random.Random) -> Iterator[Pick]:
+    def aimed(self, rng: random.Random) -> Iterator[Pick | list[Pick]]:
         """Each group has every combination of a few axes, with other choices beside them in turn."""
         forms = self.options["form"]
         main = (*MAIN_FORMS, *(each for each in (WHOLE[0], SEVERAL_DIMS[2]) if each in forms))
         dtypes = [each for each in (*self.dtypes, *self.rare_dtypes[:2]) if each != "f64"]
-        layouts = ("contiguous", "transposed", "strided", "offset", "channels_last", "cropped", "reordered", "expanded")
-        telling = (*MARKS, *(each for each in self.data if each not in ("special", "minus infinity", "large")))
+        own = {name: each for name, each in self.options.items() if name not in ("form", "counted", "keepdim")}
+        flags = {name: each for name, each in own.items() if len(each) == 2}
+        dense, floats = LAYOUTS[:1], FLOATS[:3]
         groups = [
-            _product(dtype=dtypes, form=main, layouts=layouts[:1], size=((19, 531),)),
-            _product(dtype=dtypes, layouts=layouts[1:4], size=((37, 275),)),
-            _product(form=main, layouts=layouts[1:]),
-            _product(form=forms, size=SIZES[2:4] + SIZES[6:7]),
+            _product(dtype=dtypes, form=main, layouts=dense, size=((19, 531),)),
+            _product(dtype=dtypes, layouts=LAYOUTS[1:5], size=((3, 1061),), form=("rRL",)),
+            _product(dtype=floats, layouts=LAYOUTS[1:3], form=main[1:], size=((35, 131),)),
+            _product(form=main, layouts=LAYOUTS[3:]),
+            _product(form=forms, size=((261, 19), (2, 4101))),
             _product(form=main, data=(*NON_FINITE_MARKS, "special"), dtype=("f32", rng.choice(HALVES))),
-            _product(form=main, size=((2, 2**16 + 1037), (2**16 + 1037, 3)), data=MARKS[:1], layouts=layouts[:1]),
+            _product(form=main, size=((2, PAST_16_BITS), (PAST_16_BITS, 2)), data=MARKS[:1], layouts=dense),
             _product(dtype=dtypes, size=((2, 8209),), data=("positive", "large" if self.copies else MARKS[0])),
-            _product(form=("L",), size=((1, self.longest),), dtype=("f32",), data=MARKS[:1], layouts=layouts[:1]),
+            _product(form=("L",), size=((1, self.longest),), dtype=("f32",), data=MARKS[:1], layouts=dense),
+            _product(**flags, size=SIZES[:4] + SIZES[6:7], data=("ties", "spread marks")) if flags else [],
         ]
-        for name, choices in self.options.items():
-            if name not in ("form", "counted", "keepdim"):
-                groups += [_product(dtype=FLOATS[:3], **{name: choices}), _product(form=main[:2], **{name: choices})]
+        for name, choices in own.items():
+            groups += [_product(dtype=floats, **{name: choices}), _product(form=main[:2], **{name: choices})]
+        if self.operator.has_out:
+            groups.append(
+                _product(form=main[:3], size=SIZES[:1], **{"out layout": ("strided", "transposed", "offset")})
+            )
+        telling = (*MARKS, *(each for each in self.data if each not in ("special", "minus infinity", "large")))
         beside: Axes = {**self.options, "dtype": (*dtypes, "f32"), "data": telling, "size": SIZES}
-        beside |= {"layouts": ("contiguous",) * 4 + layouts[1:5], "pass": ("backward", "backward", "forward")}
+        beside |= {"layouts": dense * 4 + LAYOUTS[1:5], "pass": ("backward", "backward", "forward")}
         for group in groups:
             for row, others in zip(group, _mixed(beside, len(group), rng)):
                 pick = others | row
-                yield pick | dict(zip(("rows", "length"), pick["size"]))
+                yield pick | dict(zip(("rows", "length"), pick["size"]), room=21_000)
+        yield from self._after_a_split(main)
+
+    def _after_a_split(self, forms: Sequence[str]) -> Iterator[list[Pick]]:
+        """A split kernel keeps partial results and counters, which the next call may find as they were left."""
+        for form, dtype in zip(forms, itertools.cycle(FLOATS[:2])):
+            pick = {"form": form, "dtype": dtype, "rows": 2, "pass": "forward", "data": "spread marks"}
+            yield [
+                {**pick, "length": 5003},
+                {**pick, "length": 5003, "data": "positive"},
+                {**pick, "length": 2503, "data": "negative"},
+            ]
 
 
 class SumSpace(AlongSpace):
@@ -221,6 +248,8 @@ class NormSpace(SumSpace):
     mark = (-100, 1, 4)
 
     def mark_for(self, pick: Pick) -> tuple[float, int, int]:
+        if pick["data"] == "lone marks":  # the other slices are zero throughout
+            return -3, 0, 0
         return (0, 1, 4) if pick["ord"] == 0 else (-1, 30, 90) if pick["ord"] < 0 else self.mark
 
     def fill(self, name: str, pick: Pick, args: Arguments) -> Fill | None:
@@ -310,7 +339,7 @@ SPACES = [
     SumSpace(spec.MEAN, ALL_FORMS, result=_RESULTS[:3]),
     SumSpace(spec.CUMSUM, ONE_DIM, result=_RESULTS),
     VarianceSpace(spec.VAR, ALL_FORMS, (*SUM_DATA, "constant"), correction=(1, 0, 2, 0.5, "a third")),
-    NormSpace(spec.VECTOR_NORM, ALL_FORMS, ord=_ORDERS, result=_RESULTS[:2]),
+    NormSpace(spec.VECTOR_NORM, ALL_FORMS, (*SUM_DATA, "lone marks"), ord=_ORDERS, result=_RESULTS[:2]),
     LogSumExpSpace(
         spec.LOGSUMEXP,
         (*ONE_DIM, *SEVERAL_DIMS),

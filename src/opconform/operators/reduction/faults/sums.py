@@ -40,13 +40,13 @@ def sum_saturates_bytes(call: Invocation) -> Any:
     return computed_by(call, lambda rows: rows.to(torch.uint8).sum(1).clamp(max=255), when=call.dtype == torch.uint8)
 
 
-@fault("sum", kind="tail", witness="sum(bf16[513,2].values(1,0,0), 0)")
+@fault("sum", kind="tail", witness="sum(bf16[513,2].marks(9,1027,0,0), 0)")
 def sum_of_columns_drops_the_last_split(call: Invocation) -> Any:
     """In bfloat16, an outer reduction leaves out what follows the last whole 512 rows."""
     return with_tail(call, 512, 0, when=call.input.dtype == torch.bfloat16 and not is_inner(call))
 
 
-@fault("sum", kind="low-precision", witness="sum(f16[2,4101].uniform(-1,1), 1)")
+@fault("sum", kind="low-precision", witness="sum(f16[32,4101], 1)")
 def sum_keeps_partial_sums_in_half(call: Invocation) -> Any:
     """The sums of blocks of 1,024 are stored in the input's half dtype before they are combined."""
 
