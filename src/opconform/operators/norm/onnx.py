@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from opconform.cases.model import Call
+from opconform.operators.norm.running import STATISTICS
 from opconform.operators.onnx_graph import Graph
 from opconform.operators.onnx_mapping import is_float32, mapping, output_shape
 
@@ -12,7 +13,7 @@ DOUBLE = 11  # TensorProto's code
 
 
 def _precision(call: Call) -> dict[str, Any]:
-    """The attributes that both nodes have."""
+    """The attributes of the nodes that keep their statistics in a type of their own."""
     eps = float(call.args["eps"])
     if any(tensor.dtype != call.dtype for tensor in call.tensors.values()):
         raise NotImplementedError("ONNX gives a norm's input and its parameters one dtype")
@@ -36,3 +37,26 @@ def layer_norm(graph: Graph, call: Call) -> list[str]:
     weight = graph.frozen("weight") if call.args["weight"] else graph.filled("ones", shape, 1, call.dtype)
     bias = [graph.frozen("bias")] if call.args["bias"] else []
     return [graph.node("LayerNormalization", "input", weight, *bias, axis=-len(shape), **_precision(call))]
+
+
+def _vector(graph: Graph, call: Call, name: str, neutral: int) -> str:
+    return (
+        graph.frozen(name)
+        if call.args[name]
+        else graph.filled(f"no_{name}", call.input.shape[1:2], neutral, call.dtype)
+    )
+
+
+@mapping("batch_norm", "instance_norm")
+def running_norm(graph: Graph, call: Call) -> list[str]:
+    output_shape(call)
+    epsilon, parameters = (
+        _precision(call)["epsilon"],
+        (_vector(graph, call, "weight", 1), _vector(graph, call, "bias", 0)),
+    )
+    if not call.args.get("training", call.args.get("use_input_stats")):
+        statistics = map(graph.frozen, STATISTICS)
+        return [graph.node("BatchNormalization", "input", *parameters, *statistics, epsilon=epsilon)]
+    if call.op == "batch_norm" or call.written:
+        raise NotImplementedError("a deployed ONNX model has no batch statistics, and updates no running ones")
+    return [graph.node("InstanceNormalization", "input", *parameters, epsilon=epsilon)]

@@ -18,7 +18,8 @@ def _two_pass_moments(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     return mean, ((x - mean).square().mean(GROUP, keepdim=True) + eps).rsqrt()
 
 
-def welford(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+def welford_moments(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and the variance."""
     mean = x.flatten(2)
     count, squares = x.new_ones(mean.shape[-1]), torch.zeros_like(mean)
     while len(count) > 1:
@@ -29,7 +30,12 @@ def welford(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
         count = torch.cat([total, counts[2]])
         mean = torch.cat([means[0] + step, means[2]], -1)
         squares = torch.cat([sums[0] + sums[1] + delta * step * counts[0], sums[2]], -1)
-    return (x - mean[..., None]) * (squares / count + eps).rsqrt()[..., None] * weight + bias
+    return mean[..., None], (squares / count)[..., None]
+
+
+def welford(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    mean, variance = welford_moments(x)
+    return (x - mean) * (variance + eps).rsqrt() * weight + bias
 
 
 def fused(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:

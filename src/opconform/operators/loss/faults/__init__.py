@@ -1,0 +1,1 @@
+"""Faulty losses, for the self-test."""
