@@ -180,7 +180,7 @@ class Groups:
         """The relative error of a sum over a group, in any order of addition."""
         share = p.unit * self.n
         # Terms with few distinct values round the same way each time; and a long sum absorbs the smallest ones.
-        repeats = 1 / 4 if not self.run.spread else 1 / 32 if p.half_unit else 0
+        repeats = 1 / 4 if not self.run.spread else 1 / 32 if p.half or p.half_unit else 0
         return p.unit * (4 + 2 * math.sqrt(self.n)) + share * (repeats + math.sqrt(share) / 10)
 
     def moment_errors(self, p: Precision) -> tuple[Tensor, Tensor]:

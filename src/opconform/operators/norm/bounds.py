@@ -78,7 +78,7 @@ class RmsNormReference(ContainedNorm):
         return {**args, "eps": default_eps(args["input"].dtype)}
 
 
-class RunningNormReference(ContainedNorm):
+class RunningNormReference(ContainedNorm, NormReference):
     def second_bounds(self, run: Evaluation, directions: Tensors, exact: Tensors) -> Bounds:
         """On every device torch builds these from many kernels."""
         return with_stored_steps(super().second_bounds(run, directions, exact), run)

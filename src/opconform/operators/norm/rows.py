@@ -99,6 +99,8 @@ class RunningNormSpace(Space):
             batch, channels = 0, 3
         if batch == 0 and self.per_instance:  # torch refuses its parameters, and makes its statistics NaN
             mode, affine = "untracked", "none"
+        if pick["pass"] == "second derivative" and affine == "bias":  # on every device, torch then needs a weight
+            affine = "both"
         rank = pick["rank"] or 2 * (pick["positions"] > 7)
         image = pick.get("image")
         if image is None:
