@@ -9,7 +9,7 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from opconform.cases.model import Arguments, with_tensors
+from opconform.cases.model import Arguments, tensors_among, with_tensors
 from opconform.cases.names import OUTPUT
 from opconform.declaration.promotion import is_scalar
 from opconform.numerics.evaluation import Evaluation, Operands, Tensors
@@ -66,7 +66,9 @@ class Copies(Reference):
             found = error_of_copies(precision, terms, magnitude, exact)
             if steps := self.half_roundings(run, name):
                 found += steps * (precision.half_unit * magnitude + precision.half_tiny * terms).nan_to_num(0, 0, 0)
-            if output in HALVES and output != precision.dtype:  # and rounded to it, before it is widened
+            if (
+                output in HALVES and output != tensors_among(run.real, Tensor)[name].dtype
+            ):  # and rounded to it, before it is widened
                 unit, tiny = rounding_of(output)
                 found += (unit * (exact.abs() + found) + tiny).where(exact.isfinite(), 0)
             return found
