@@ -214,8 +214,10 @@ class SumSpace(AlongSpace):
 
     def fill(self, name: str, pick: Pick, args: Arguments) -> Fill | None:
         dtype, result = pick["dtype"], args["dtype"] and args["dtype"].name
-        if name != GRADIENT and result and DTYPES[dtype].is_float and DTYPES[result].highest < 2**64:
-            return Fill("uniform", (-9, 9))  # within the range of the result's dtype
+        if name != GRADIENT and result and DTYPES[dtype].is_float and (result in HALVES or not DTYPES[result].is_float):
+            # Within the range of the result's dtype. Whole numbers convert to a half exactly, and have one right sum.
+            is_whole = result in HALVES and pick["data"] in ("signed", "whole")
+            return Fill("ints" if is_whole else "uniform", (-9, 9))
         return super().fill(name, pick, args)
 
     def plain_fill(self, data: str, dtype: str) -> Fill | None:

@@ -16,9 +16,7 @@ def _extreme(whole: str, pairwise: str, input: Any, other: Any = None) -> Found:
     return bound(pairwise, input, other)
 
 
-def _norm(
-    input: Any, p: Any = "fro", dim: Any = None, keepdim: bool = False, out: Any = None, dtype: Any = None
-) -> Found:
+def _norm(input: Any, p: Any = "fro", dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Found:
     if p == "fro" and isinstance(dim, (tuple, list)) and len(dim) > 2:
         raise TypeError("the Frobenius norm has at most two dimensions")
     return bound("vector_norm", input, 2 if p in ("fro", None) else p, dim, keepdim, dtype)
