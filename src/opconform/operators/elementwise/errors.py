@@ -140,7 +140,7 @@ class Errors:
             error = error.masked_fill(self._rule.is_unsure(*self._values.values()), math.inf)
         count = term.value.numel() // exact.numel()
         if count * allowed.blocks == 1:
-            return error
+            return error.reshape(exact.shape)
         # The gradient of a tensor that was broadcast is one more kernel's sum of the terms.
         total = replace(self._args.forward(allowed), unit=steps.unit, tiny=steps.tiny)
         size, finite = term.value.nan_to_num(0, 0, 0).abs().sum_to_size(exact.shape), exact.nan_to_num(0, 0, 0)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from opconform.cases.model import Arguments
-from opconform.cases.names import OUTPUT
+from opconform.cases.names import OUTPUT, second_name
 from opconform.declaration.promotion import is_scalar
 from opconform.numerics.compare import same_values
 from opconform.numerics.evaluation import Evaluation, Operands, Tensors
@@ -129,6 +129,8 @@ class ElementwiseReference(Reference):
         bounds = {name: Expected(each, partial(errors.of_derivative, name, each)) for name, each in exact.items()}
         if OUTPUT in exact:
             bounds[OUTPUT] = Expected(exact[OUTPUT], None if rule.is_exact else errors.of_output)
+        elif rule.is_exact:  # its gradients are constant in its operands
+            bounds |= {name: Expected(exact[name]) for name in map(second_name, run.wrt)}
         return bounds
 
 

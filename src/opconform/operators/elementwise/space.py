@@ -59,6 +59,8 @@ class ElementwiseSpace(Space):
             pick = {**pick, **concession}
             if self._is_valid(args := self._described(pick)):
                 break
+        if "value" in args and not all(args[name].is_float for name in self.tensors[1:]):
+            pick = {**pick, "pass": "forward"}  # autograd scales an integer factor in its own dtype, which may wrap
         return super().call({**pick, "common": self.operator.common_dtype(args)}, repeat)
 
     def _described(self, pick: Pick) -> Arguments:

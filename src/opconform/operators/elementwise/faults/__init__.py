@@ -1,0 +1,1 @@
+"""Faulty elementwise kernels."""
