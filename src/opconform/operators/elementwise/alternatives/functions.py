@@ -1,4 +1,4 @@
-"""Elementary functions by range reduction and polynomials in float32, within the ulps that vendors document."""
+"""Elementary functions by range reduction and polynomials, within the ulps that vendors document."""
 
 from __future__ import annotations
 
@@ -11,10 +11,9 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from opconform.cases.model import Shape
-from opconform.operators.algorithms import algorithm, require
+from opconform.operators.algorithms import algorithm, working
 from opconform.operators.invocation import Invocation
 
-_SMALLEST_NORMAL = torch.finfo(torch.float32).smallest_normal
 #: pi/2 in two parts. The first has so few digits that its multiples are exact.
 _HALF_PI = round(math.pi / 2 * 2**30) / 2**30
 _HALF_PI_REST = (math.pi / 2 - _HALF_PI) + math.cos(math.pi / 2)
@@ -36,8 +35,12 @@ class _Approximated(torch.autograd.Function):
 
 
 def _approximated(call: Invocation, function: Callable[[Tensor], Tensor], slope: Callable[..., Tensor]) -> Tensor:
-    require(call.input.dtype != torch.float64)
-    return _Approximated.apply(call.input.float(), function, slope)
+    return _Approximated.apply(working(call.input), function, slope)
+
+
+def _terms(x: Tensor, count: int) -> int:
+    """float64 takes twice as many as float32."""
+    return 2 * count if x.dtype == torch.float64 else count
 
 
 def _polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
@@ -49,11 +52,11 @@ def _polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
 
 
 def _exp(x: Tensor) -> Tensor:
-    scaled = (x * math.log2(math.e)).clamp(-200, 200)
+    scaled = (x * math.log2(math.e)).clamp(-2000, 2000)
     whole = scaled.round()
-    fraction = _polynomial(scaled - whole, [math.log(2) ** n / math.factorial(n) for n in range(8)])
-    y = (fraction.double() * whole.double().exp2()).float()
-    return y.masked_fill(y < _SMALLEST_NORMAL, 0)
+    fraction = _polynomial(scaled - whole, [math.log(2) ** n / math.factorial(n) for n in range(_terms(x, 8))])
+    y = fraction * (whole - whole // 2).exp2() * (whole // 2).exp2()
+    return y.masked_fill(y < torch.finfo(x.dtype).smallest_normal, 0)
 
 
 def _log(x: Tensor) -> Tensor:
@@ -61,36 +64,44 @@ def _log(x: Tensor) -> Tensor:
     is_low = mantissa < math.sqrt(0.5)
     mantissa = torch.where(is_low, 2 * mantissa, mantissa)
     s = (mantissa - 1) / (mantissa + 1)
-    y = s * _polynomial(s * s, [2 / n for n in range(1, 12, 2)]) + (exponent - is_low.int()) * math.log(2)
+    y = s * _polynomial(s * s, [2 / (2 * n + 1) for n in range(_terms(x, 6))])
+    y = y + (exponent - is_low.int()).to(x.dtype) * math.log(2)
     return torch.where((x > 0) & x.isfinite(), y, x.log())
 
 
 def _sin(x: Tensor, quarter_turns: int = 0) -> Tensor:
     turns = (x.double() / (math.pi / 2)).round()
-    r = (x.double() - turns * _HALF_PI - turns * _HALF_PI_REST).float()
-    sine = r + r * r * r * _polynomial(r * r, [(-1) ** n / math.factorial(2 * n + 1) for n in range(1, 5)])
-    cosine = _polynomial(r * r, [(-1) ** n / math.factorial(2 * n) for n in range(6)])
+    r = (x.double() - turns * _HALF_PI - turns * _HALF_PI_REST).to(x.dtype)
+    sine = r + r * r * r * _polynomial(r * r, [(-1) ** n / math.factorial(2 * n + 1) for n in range(1, _terms(x, 5))])
+    cosine = _polynomial(r * r, [(-1) ** n / math.factorial(2 * n) for n in range(_terms(x, 6))])
     quadrant = (turns + quarter_turns) % 4
     y = torch.where(quadrant % 2 == 0, sine, cosine) * torch.where(quadrant < 2, 1, -1)
     return torch.where(x.abs() < 1e5, y, x.cos() if quarter_turns else x.sin())
 
 
 def _tanh(x: Tensor) -> Tensor:
-    square = x * x
-    near = x / (1 + square / (3 + square / (5 + square / (7 + square / 9))))
-    return torch.where(x.abs() < 0.6, near, (1 - 2 / (_exp(2 * x.abs()) + 1)).copysign(x))
+    fraction = torch.full_like(x, 2 * _terms(x, 4) + 1)
+    for n in reversed(range(_terms(x, 4))):
+        fraction = 2 * n + 1 + x * x / fraction
+    return torch.where(x.abs() < 0.6, x / fraction, (1 - 2 / (_exp(2 * x.abs()) + 1)).copysign(x))
 
 
 def _erf(x: Tensor) -> Tensor:
-    series = [(-1) ** n * 2 / math.sqrt(math.pi) / (math.factorial(n) * (2 * n + 1)) for n in range(11)]
+    series = [(-1) ** n * 2 / math.sqrt(math.pi) / (math.factorial(n) * (2 * n + 1)) for n in range(_terms(x, 11))]
     t = 1 / (1 + 0.3275911 * x.abs())  # Abramowitz and Stegun, 7.1.26
     tail = t * _polynomial(t, (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)) * _exp(-x * x)
+    tail = x.abs().erfc() if x.dtype == torch.float64 else tail
     return torch.where(x.abs() < 1, x * _polynomial(x * x, series), (1 - tail).copysign(x))
 
 
+def _guess(right: Tensor) -> Tensor:
+    """Eight bits of it, as a table gives."""
+    return right * (1 + 2**-8)
+
+
 def _rsqrt(x: Tensor) -> Tensor:
-    guess = x.rsqrt().bfloat16().float()
-    for _ in range(2):
+    guess = _guess(x.rsqrt())
+    for _ in range(_terms(x, 2)):
         guess = guess + 0.5 * guess * (1 - x * guess * guess)
     return torch.where((x > 0) & x.isfinite(), guess, x.rsqrt())
 
@@ -100,8 +111,8 @@ def _sqrt(x: Tensor) -> Tensor:
 
 
 def _reciprocal(x: Tensor) -> Tensor:
-    guess = x.reciprocal().bfloat16().float()
-    for _ in range(2):
+    guess = _guess(x.reciprocal())
+    for _ in range(_terms(x, 2)):
         guess = guess + guess * (1 - x * guess)
     return torch.where((x.abs() > 1e-37) & (x.abs() < 1e37), guess, x.reciprocal())
 
@@ -145,7 +156,7 @@ def sigmoid_by_fast_exp(call: Invocation, shape: Shape) -> Tensor:
 
 @algorithm("sqrt", "rsqrt", "reciprocal")
 def root_by_newton(call: Invocation, shape: Shape) -> Tensor:
-    """Refines a guess of eight bits by two of Newton's steps."""
+    """Refines a guess of eight bits by Newton's steps."""
     if call.op == "sqrt":
         return _approximated(call, _sqrt, lambda x, y: 0.5 / y)
     if call.op == "rsqrt":
