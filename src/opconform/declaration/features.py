@@ -9,8 +9,9 @@ from dataclasses import replace
 from typing import Any
 
 from opconform.cases.geometry import restride
-from opconform.cases.model import Call, Grad, tensors_among, with_tensors
+from opconform.cases.model import Call, DtypeName, Grad, tensors_among, with_tensors
 from opconform.cases.names import OUT, direction_name
+from opconform.cases.vocabulary import DTYPES
 from opconform.declaration.calls import replace_call
 from opconform.declaration.dtypes import SameAs
 from opconform.declaration.params import REQUIRED, Choice
@@ -19,6 +20,8 @@ from opconform.errors import CaseError
 
 DTYPE, BACKWARD, SECOND, WRT, RANK = "dtype", "backward", "second derivative", "wrt", "rank"
 LAYOUT, DATA, OWN_DTYPE = " layout", " data", " dtype"
+#: The feature of a parameter named `dtype`, since that word means the dtype by which the call is counted.
+DTYPE_ARGUMENT = "dtype argument"
 #: The value of a dtype variable that equals the one that it follows.
 SAME = "same"
 #: The sizes of a plain call, as far as its arguments allow.
@@ -30,12 +33,19 @@ def extents(call: Call) -> dict[str, int]:
     return {} if call.output_shape is None or call.rejects else get_operator(call.op).extents(call.args)
 
 
+def _arguments(call: Call) -> dict[str, Any]:
+    if DTYPE not in call.args:
+        return call.args
+    renamed = {name: value for name, value in call.args.items() if name != DTYPE}
+    return renamed | {DTYPE_ARGUMENT: value.name if isinstance(value := call.args[DTYPE], DtypeName) else value}
+
+
 def options(call: Call) -> dict[str, Any]:
     """The arguments that are neither tensors nor extents."""
     operator, has_extents = get_operator(call.op), bool(extents(call))
     return {
         name: value
-        for name, value in call.args.items()
+        for name, value in _arguments(call).items()
         if not tensors_among({name: value}) and not (has_extents and operator.is_sizing(name))
     }
 
@@ -71,7 +81,9 @@ def other_dtypes(call: Call) -> dict[str, tuple[str, ...]]:
 def features(call: Call) -> dict[str, Any]:
     """A tensor argument stands for whether it is given; its layout and its data are features of their own."""
     operator = get_operator(call.op)
-    found: dict[str, Any] = {name: True if tensors_among({name: each}) else each for name, each in call.args.items()}
+    found: dict[str, Any] = {
+        name: True if tensors_among({name: each}) else each for name, each in _arguments(call).items()
+    }
     if operator.has_out:
         found.setdefault(OUT, None)
     found |= {DTYPE: call.dtype, BACKWARD: call.grad is not None, SECOND: call.is_second_order}
@@ -89,7 +101,8 @@ def features(call: Call) -> dict[str, Any]:
 
 def default_of(call: Call, option: str) -> Any:
     """REQUIRED if it has none."""
-    return get_operator(call.op).default_of(option)
+    default = get_operator(call.op).default_of(DTYPE if option == DTYPE_ARGUMENT else option)
+    return default.name if option == DTYPE_ARGUMENT and isinstance(default, DtypeName) else default
 
 
 def changed(call: Call, changes: dict[str, Any]) -> Call:
@@ -100,6 +113,8 @@ def changed(call: Call, changes: dict[str, Any]) -> Call:
     for name, value in changes.items():
         if name == DTYPE or name.endswith(OWN_DTYPE):
             args = _with_dtype(call, args, name, value)
+        elif name == DTYPE_ARGUMENT and DTYPE in args:
+            args[DTYPE] = DtypeName(value) if value in DTYPES else value
         elif name == BACKWARD:
             grad = (grad or Grad()) if value else None
         elif name == SECOND:

@@ -9,7 +9,16 @@ from opconform.cases.layouts import OFFSET, PERMUTED
 from opconform.cases.names import GRADIENT, INDICES, OUT, direction_name, incoming_name, second_name
 from opconform.cases.vocabulary import LAYOUTS, NPU_FORMATS
 from opconform.declaration.axes import SPATIAL, Windowed, axis_names
-from opconform.declaration.features import BACKWARD, DATA, DTYPE, LAYOUT, RANK, SECOND, variable_features
+from opconform.declaration.features import (
+    BACKWARD,
+    DATA,
+    DTYPE,
+    DTYPE_ARGUMENT,
+    LAYOUT,
+    RANK,
+    SECOND,
+    variable_features,
+)
 from opconform.declaration.operator import Operator
 from opconform.declaration.registry import OPERATORS
 
@@ -49,7 +58,7 @@ def _extent_names(operator: Operator) -> Iterator[str]:
 
 def feature_names(operators: frozenset[str] | None) -> list[str]:
     """A size may be that of any operator, since one entry can be about operators that name their axes differently."""
-    names = {DTYPE, BACKWARD, SECOND, RANK, *axis_names(5, 3), *(f"output {each}" for each in SPATIAL)}
+    names = {DTYPE, DTYPE_ARGUMENT, BACKWARD, SECOND, RANK, *axis_names(5, 3), *(f"output {each}" for each in SPATIAL)}
     names.update(name for operator in OPERATORS.values() for name in _extent_names(operator))
     for operator in _chosen(operators):
         names.update(operator.params, [OUT], variable_features(operator.name))

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from opconform.backends.base import Backend, Description, Script
-from opconform.cases.model import Call
+from opconform.cases.model import Call, tensors_among
 from opconform.cases.vocabulary import NPU_FORMATS
 from opconform.faults.library import correct_kernel, get_variant, tagged
 from opconform.numerics.allowances import Allowances
@@ -41,7 +41,7 @@ class VariantBackend(Backend):
     def run(self, call: Call, arguments: dict[str, Any]) -> Any:
         for name, tensor in call.tensors.items():
             if tensor.layout in NPU_FORMATS:
-                tagged(arguments[name], NPU_FORMATS[tensor.layout])
+                tagged(tensors_among(arguments, Tensor)[name], NPU_FORMATS[tensor.layout])
         return super().run(call, arguments)
 
     def script(self, call: Call) -> Script:

@@ -22,19 +22,22 @@ def to_mlx(tensor: torch.Tensor) -> Any:
 
 
 def to_torch(array: Any) -> torch.Tensor:
-    array = mx.contiguous(array)  # torch aborts on a negative stride
-    mx.eval(array)  # MLX is lazy, and computes only now
-    return torch.utils.dlpack.from_dlpack(array).clone()
+    # torch aborts on a negative stride, and refuses a 0-d array that lies within another.
+    dense = mx.contiguous(array if array.ndim else array.reshape(1))
+    mx.eval(dense)  # MLX is lazy, and computes only now
+    return torch.utils.dlpack.from_dlpack(dense).view(array.shape).clone()
 
 
 def from_torch(function: Callable[..., Any], *args: Any, **kwargs: Any) -> torch.Tensor:
     """Calls a function of MLX arrays on tensors. Autograd gets the gradients from MLX."""
-    given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
-    keys = [key for key, value in given.items() if torch.is_tensor(value)]
+    leaves, structure = torch.utils._pytree.tree_flatten((args, kwargs))  # a tuple of tensors gives its members
+    keys = [key for key, value in enumerate(leaves) if torch.is_tensor(value)]
 
     def on_arrays(*arrays: Any) -> Any:
-        values = {**given, **dict(zip(keys, arrays))}
-        return function(*(values[at] for at in range(len(args))), **{name: values[name] for name in kwargs})
+        placed = dict(zip(keys, arrays))
+        values = [placed.get(key, value) for key, value in enumerate(leaves)]
+        positional, keywords = torch.utils._pytree.tree_unflatten(values, structure)
+        return function(*positional, **keywords)
 
     class Bridge(torch.autograd.Function):
         @staticmethod
@@ -45,9 +48,17 @@ def from_torch(function: Callable[..., Any], *args: Any, **kwargs: Any) -> torch
         @staticmethod
         @torch.autograd.function.once_differentiable
         def backward(context: Any, gradient: torch.Tensor) -> Any:
-            return tuple(map(to_torch, mx.vjp(on_arrays, context.arrays, [to_mlx(gradient)])[1]))
+            # MLX refuses to differentiate by indices.
+            floats = [at for at, key in enumerate(keys) if leaves[key].is_floating_point()]
 
-    return Bridge.apply(*(given[key] for key in keys))
+            def on_floats(*arrays: Any) -> Any:
+                placed = dict(zip(floats, arrays))
+                return on_arrays(*(placed.get(at, each) for at, each in enumerate(context.arrays)))
+
+            _, found = mx.vjp(on_floats, [context.arrays[at] for at in floats], [to_mlx(gradient)])
+            return tuple(to_torch(found[floats.index(at)]) if at in floats else None for at in range(len(keys)))
+
+    return Bridge.apply(*(leaves[key] for key in keys))
 
 
 def lacks(condition: Any, what: str) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from opconform.cases.model import Call
+from opconform.cases.names import variable_name
 from opconform.cases.vocabulary import DTYPES
 
 IR_VERSION, OPSET = 10, 22
@@ -28,7 +29,7 @@ class Graph:
         self.oldest_opset = 21
         #: Each node's type, with the dtype of its first input.
         self.operations: list[tuple[str, str]] = []
-        self._dtypes = {name: tensor.dtype for name, tensor in call.tensors.items()}
+        self._dtypes = {variable_name(name): tensor.dtype for name, tensor in call.tensors.items()}
         self._constants: list[str] = []
         self._nodes: list[tuple[list[str], str]] = []
 
@@ -68,7 +69,7 @@ class Graph:
     def text(self, results: Sequence[str]) -> str:
         """The model whose outputs are `results`, in the order in which torch returns them."""
         tensors = self.call.tensors
-        inputs = [f"{_type(spec.dtype, spec.shape)} {name}" for name, spec in tensors.items()]
+        inputs = [f"{_type(spec.dtype, spec.shape)} {variable_name(name)}" for name, spec in tensors.items()]
         outputs = [f"{ONNX_TYPES[self._dtypes[name]]}[] {name}" for name in results]
         lines = [
             f'<ir_version: {IR_VERSION}, opset_import: ["" : {OPSET}]>',

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from opconform.backends import clock
 from opconform.backends.base import Backend, Script, Unsupported
-from opconform.cases.model import Call
+from opconform.cases.model import Call, tensors_among
+from opconform.cases.names import variable_name
 from opconform.operators.onnx_graph import ONNX_TYPES, OPSET, Graph
 from opconform.operators.onnx_mapping import get_mapping
 
@@ -33,7 +34,8 @@ def onnx_kernel(text):
 
     def kernel(*args, **kwargs):
         model = onnx.parser.parse_model(text)
-        tensors = [each.detach().contiguous() for each in (*args, *kwargs.values()) if torch.is_tensor(each)]
+        given = [x for each in (*args, *kwargs.values()) for x in (each if isinstance(each, tuple) else [each])]
+        tensors = [each.detach().contiguous() for each in given if torch.is_tensor(each)]
         feeds = dict(zip([each.name for each in model.graph.input], tensors))
 {freeze}{run}
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
@@ -69,7 +71,8 @@ class OnnxBackend(Backend):
 
     def run(self, call: Call, arguments: dict[str, Any]) -> Any:
         model = checked_model(call)
-        feeds = {name: arguments[name].detach().contiguous() for name in call.tensors}
+        tensors = tensors_among(arguments, Tensor)
+        feeds = {variable_name(name): tensors[name].detach().contiguous() for name in call.tensors}
         frozen = [name for name in model.graph.frozen_inputs if feeds[name].nbytes <= LARGEST_CONSTANT]
         constants = {name: _raw(feeds.pop(name)) for name in frozen}
         key = (model.text, constants, torch.get_num_threads())

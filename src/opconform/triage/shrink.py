@@ -184,7 +184,7 @@ class Shrinker:
                         break
 
     def _reduce_options(self) -> None:
-        for name in options(self.call):
+        for name in filter(self.call.args.__contains__, options(self.call)):
             value = self.call.args[name]
             if isinstance(value, tuple) and len(value) > 2:
                 self._take({name: value[:-2]})
