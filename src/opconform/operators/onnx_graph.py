@@ -25,6 +25,8 @@ class Graph:
         self.call = call
         #: The inputs that become constants of the model. See `frozen`.
         self.frozen_inputs: list[str] = []
+        #: A mapping raises it for a node that is newer.
+        self.opset = OPSET
         #: The oldest opset in which the nodes mean the same. Opset 22 only added bfloat16 to most nodes.
         self.oldest_opset = 21
         #: Each node's type, with the dtype of its first input.
@@ -72,7 +74,7 @@ class Graph:
         inputs = [f"{_type(spec.dtype, spec.shape)} {variable_name(name)}" for name, spec in tensors.items()]
         outputs = [f"{ONNX_TYPES[self._dtypes[name]]}[] {name}" for name in results]
         lines = [
-            f'<ir_version: {IR_VERSION}, opset_import: ["" : {OPSET}]>',
+            f'<ir_version: {IR_VERSION}, opset_import: ["" : {self.opset}]>',
             f"{self.call.op} ({', '.join(inputs)}) => ({', '.join(outputs)})",
             *([f"<{', '.join(self._constants)}>"] if self._constants else []),
             "{",

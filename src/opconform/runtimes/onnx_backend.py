@@ -16,7 +16,7 @@ from opconform.backends import clock
 from opconform.backends.base import Backend, Script, Unsupported
 from opconform.cases.model import Call, tensors_among
 from opconform.cases.names import variable_name
-from opconform.operators.onnx_graph import ONNX_TYPES, OPSET, Graph
+from opconform.operators.onnx_graph import ONNX_TYPES, Graph
 from opconform.operators.onnx_mapping import get_mapping
 
 #: A loaded model. It takes dense inputs by name.
@@ -121,7 +121,7 @@ def checked_model(call: Call) -> Model:
             raise Unsupported("these arguments have no ONNX form") from error
         raise
     for op, dtype in graph.operations:
-        if f"tensor({ONNX_TYPES[dtype]})" not in onnx.defs.get_schema(op, OPSET).inputs[0].types:
+        if f"tensor({ONNX_TYPES[dtype]})" not in onnx.defs.get_schema(op, graph.opset).inputs[0].types:
             raise Unsupported(f"ONNX's {op} does not take {ONNX_TYPES[dtype]}")
     if call.rejects:
         if not _is_forbidden(parsed):

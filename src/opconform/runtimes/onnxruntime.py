@@ -82,6 +82,8 @@ class OnnxRuntime(OnnxBackend):
 
     def _opsets(self, call: Call) -> tuple[int, ...]:
         """The opsets to try, newest first. A provider's kernels lag behind ONNX, but bfloat16 needs the newest."""
+        if (opset := checked_model(call).graph.opset) > OPSET:
+            return (opset,)
         if self._provider == CPU or _has_bfloat16(call):
             return (OPSET,)
         return tuple(sorted({OPSET, OPSET - 1, checked_model(call).graph.oldest_opset}, reverse=True))
