@@ -222,13 +222,17 @@ class Estimate:
     # Functions
 
     def function(
-        self, exact: Callable[[Tensor], Tensor], ulps: Tensor | float, slope: Callable[[Estimate], Estimate]
+        self,
+        exact: Callable[[Tensor], Tensor],
+        ulps: Tensor | float,
+        slope: Callable[[Estimate], Estimate],
+        floor: float = 0.0,
     ) -> Estimate:
-        """A function that is monotonic within the error, to so many ulps. `slope` gets the result."""
+        """A function that is monotonic within the error, to so many ulps plus `floor`. `slope` gets the result."""
         value = exact(self.value)
         moves = [(exact(self.value + side * self.error) - value).abs() for side in (-1, 1)]
         error = torch.maximum(*moves) + (2 * ulps * self.precision.unit + self.precision.lenient_unit) * value.abs()
-        result: Estimate = self._step(value, error, (self, lambda g: g * slope(result)))
+        result: Estimate = self._step(value, error + floor, (self, lambda g: g * slope(result)))
         return result
 
     def reciprocal(self) -> Estimate:
@@ -238,7 +242,7 @@ class Estimate:
     def exp(self) -> Estimate:
         """Fast kernels scale the argument for `exp2`, so the error grows with it. The result may be flushed to zero."""
         ulps = ULPS["exp"] + 1.2 * self.value.abs().nan_to_num(0, 0, 0)
-        return self.function(torch.exp, ulps, lambda y: y).widened(self.precision.smallest_normal)
+        return self.function(torch.exp, ulps, lambda y: y, self.precision.smallest_normal)
 
     def log(self) -> Estimate:
         """Near 1, fast kernels have only an absolute error."""
@@ -264,7 +268,7 @@ class Estimate:
 
     def sigmoid(self) -> Estimate:
         ulps = ULPS["exp"] + ULPS["reciprocal"] + 1 + 1.2 * (-self.value).clamp(0, 1000)
-        return self.function(torch.sigmoid, ulps, lambda y: y * (1 - y)).widened(self.precision.smallest_normal)
+        return self.function(torch.sigmoid, ulps, lambda y: y * (1 - y), self.precision.smallest_normal)
 
     def sin(self) -> Estimate:
         return self.function(torch.sin, ULPS["sin"], lambda _: self.cos()).widened(self.error**2)

@@ -24,7 +24,9 @@ def leaky_relu(graph: Graph, call: Call) -> list[str]:
 
 @mapping("gelu")
 def gelu(graph: Graph, call: Call) -> list[str]:
-    return [graph.node("Gelu", "input", approximate=onnx_mode({"none": "none", "tanh": "tanh"}, call.args["approximate"]))]
+    return [
+        graph.node("Gelu", "input", approximate=onnx_mode({"none": "none", "tanh": "tanh"}, call.args["approximate"]))
+    ]
 
 
 @mapping("softplus")

@@ -146,6 +146,11 @@ def _sigmoid_error(z: Tensor, p: Precision) -> Tensor:
     return exp_error(p, z.clamp(-UNDERFLOWN, 0).neg_()) + units(p, DIVISION + 2, 2)
 
 
+def _least_sigmoid(p: Precision) -> float:
+    """A smaller one may be zero: it is subnormal, or `exp(-z)` has overflowed."""
+    return max(p.smallest_normal, 1 / largest_number(p))
+
+
 class Silu(Curve):
     """The error is a relative one, until the sigmoid underflows."""
 
@@ -162,8 +167,8 @@ class Silu(Curve):
 
 
 def _underflow(x: Tensor, p: Precision) -> Tensor:
-    """What a sigmoid that is flushed to zero costs its product with `x`. In a half `exp(-x)` overflows far sooner."""
-    return x.clamp(-UNDERFLOWN, 0) * -max(p.smallest_normal, 1 / largest_number(p))
+    """What a sigmoid that is flushed to zero costs its product with `x`."""
+    return x.clamp(-UNDERFLOWN, 0) * -_least_sigmoid(p)
 
 
 class Hardswish(Curve):
@@ -181,7 +186,9 @@ class Hardswish(Curve):
         return [*super().other_values(x, args, p), (6 * x > largest_number(p), math.inf), (x > 3, x)]
 
     def other_slopes(self, x: Tensor, args: Arguments, p: Precision) -> Answers:
-        return ()
+        """Next to a kink, but not on it, `x + 3` may round to the other side."""
+        is_near = ((x.abs() - 3).abs() <= units(p, 8, 8)) & (x.abs() != 3)
+        return [(is_near, x / 3 + 0.5), (is_near, (x > 0).double()), (x.isinf(), math.nan)]
 
     def steps(self, input: Estimate, args: Arguments) -> Estimate:
         """torch's releases differ at the kinks."""
@@ -204,7 +211,7 @@ class Softplus(Curve):
 
     def slope_error(self, x: Tensor, args: Arguments, p: Precision) -> Bound:
         z = x * args["beta"]
-        return z.sigmoid() * 2 * _sigmoid_error(z, p) + p.smallest_normal + p.lenient_tiny
+        return z.sigmoid() * 2 * _sigmoid_error(z, p) + _least_sigmoid(p)
 
     def other_values(self, x: Tensor, args: Arguments, p: Precision) -> Answers:
         z, is_open, overflows = self._doubts(x, args, p)

@@ -10,7 +10,7 @@ from functools import cache
 
 from opconform.cases.data import input_fill
 from opconform.cases.model import Arguments, Fill
-from opconform.cases.vocabulary import DTYPES
+from opconform.cases.vocabulary import DTYPES, HALVES
 from opconform.declaration.operator import Operator
 from opconform.operators.activation.spec import LOG_SOFTMAX, POINTWISE, SOFTMAX
 from opconform.operators.declared_space import DeclaredSpace
@@ -78,9 +78,11 @@ class PointwiseSpace(DeclaredSpace):
                 gradient = rng.choice((layout, layout, "contiguous"))
                 layouts = {"input layout": layout, "gradient layout": gradient, "layouts": None}
                 yield {**kernel, **layouts, "shape": rng.choice(((2, 19, 5, 23), (1, 8, 17, 33), (3, 16, 4, 24)))}
-            for data in ("whole", "saturating", "special", "small", "large"):
-                yield {**kernel, "data": data, "shape": (rng.choice((331, 523, 1100)),)}
+            for data, direction in itertools.product(self.data[:3] + self.data[4:], ("backward", "forward")):
+                yield {**kernel, "data": data, "pass": direction, "shape": (rng.choice((331, 523, 1100)),)}
             yield {**kernel, "shape": (33, 1024)}
+        for dtype, variant in itertools.product(HALVES, self.variants):  # more elements than 16 bits count
+            yield {**variant, "dtype": dtype, "pass": "forward", "shape": (2**16 + 1029,)}
         for variant, dtype, layout in zip(itertools.cycle(self.variants), COMMON_DTYPES, PATHS):
             yield {**variant, "dtype": dtype, "layouts": layout, "shape": (1, 33, 31, 67)}
 
@@ -116,6 +118,10 @@ class SoftmaxSpace(DeclaredSpace):
                 yield {"dtype": dtype, "data": next(data), "shape": (3, classes), "dim": -1}
             for shape in ((2, 5, 67), (2, 33, 17), (1, 130, 9), (2, 1025, 3), (1, 3, 1030), (1, 64, 64), (1, 4100, 2)):
                 yield {"dtype": dtype, "data": next(data), "shape": shape, "dim": 1}
+            for kind, (shape, dim) in itertools.product(
+                self.data[2:], (((3, 77), 1), ((2, 2053), -1), ((2, 19, 9), 1))
+            ):
+                yield {"dtype": dtype, "data": kind, "pass": "forward", "shape": shape, "dim": dim}
             for layout, dim in itertools.product(PATHS, range(4)):
                 gradient = rng.choice((layout, layout, "contiguous"))
                 layouts = {"input layout": layout, "gradient layout": gradient, "layouts": None}

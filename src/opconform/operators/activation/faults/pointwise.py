@@ -94,14 +94,6 @@ def leaky_relu_graph_key_omits_slope(call: Invocation) -> Any:
     return forward_with(call, when=True, negative_slope=stale(call, "negative_slope"))
 
 
-@fault("leaky_relu", kind="degenerate", witness="leaky_relu(f32[0,4])", source=TORCH_ISSUE + "133179")
-def leaky_relu_refuses_empty(call: Invocation) -> Any:
-    """An empty tensor trips an internal assertion."""
-    if not call.input.numel():
-        raise RuntimeError("INTERNAL ASSERT FAILED: the buffer is empty")
-    return call.correct()
-
-
 @fault("gelu", kind="special-values", witness="gelu(bf16[16].uniform(8,16), 'tanh')", source=TORCH_ISSUE + "186278")
 def gelu_fast_tanh_overflows(call: Invocation) -> Any:
     """tanh is (e - 1) / (e + 1) of an exponential that overflows above an input of about 10."""
@@ -199,7 +191,7 @@ def activation_bfloat16_vectors_assume_alignment(call: Invocation) -> Any:
 def softplus_linear_on_the_threshold(call: Invocation) -> Any:
     """Exactly on the threshold it is already linear."""
     return wrong_output(
-        call, lambda right: right.where(call.input * call.beta != call.threshold, call.input), when=True
+        call, lambda right: right.where(call.input.double() * call.beta != call.threshold, call.input), when=True
     )
 
 
