@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
@@ -145,6 +146,22 @@ def softplus_without_overflow(call: Invocation, shape: Shape) -> Tensor:
         return x.where(is_linear(x), ((x * beta).clamp(min=0) + _exp(-(x * beta).abs()).log1p()) * (1 / beta))
 
     return _with_slope(call, value, lambda x: _sigmoid(x * beta).masked_fill(is_linear(x), 1))
+
+
+@algorithm("softplus")
+def softplus_by_autograd(call: Invocation, shape: Shape) -> Tensor:
+    """log1p(exp(beta * x)) / beta, differentiated step by step."""
+    x = working(call.input)
+    is_linear = x * call.beta > call.threshold
+    return x.where(is_linear, (x.masked_fill(is_linear, 0) * call.beta).exp().log1p() / call.beta)
+
+
+@algorithm("hardswish")
+def hardswish_by_autograd(call: Invocation, shape: Shape) -> Tensor:
+    """x * (relu6(x + 3) / 6), differentiated step by step. At the kinks it follows the installed torch."""
+    x = working(call.input)
+    is_kink = x.abs() == 3
+    return F.hardswish(x.where(is_kink, 0)).where(is_kink, x * (F.relu6(x + 3) / 6))
 
 
 @algorithm("hardswish")

@@ -59,7 +59,7 @@ class Curve(Activation):
         x, args = run.args["input"], run.args
 
         def error(p: Precision) -> Tensor:
-            return g.abs() * self.slope_error(x, args, p) + exact.abs() * units(p, 2, 2)
+            return g.abs() * self.slope_error(x, args, p) + exact.abs().nan_to_num_(0, 0) * units(p, 2, 2)
 
         def answers(p: Precision) -> Iterator[tuple[Tensor, Bound]]:
             yield from ((mask, g * slope) for mask, slope in self.other_slopes(x, args, p))
@@ -207,7 +207,7 @@ class Softplus(Curve):
         z, scale = x * args["beta"], 1 / abs(args["beta"] or 1)
         size = z.clamp(min=-UNDERFLOWN).abs_()
         passed_on = z.sigmoid() * (exp_error(p, size) + size * units(p, 1, 1)) + p.smallest_normal + p.lenient_tiny
-        return passed_on * scale + y.abs() * units(p, 2 * ULPS["log1p"] + DIVISION + 2, 3)
+        return passed_on * scale + y.where(y.isfinite(), x).abs_() * units(p, 2 * ULPS["log1p"] + DIVISION + 2, 3)
 
     def slope_error(self, x: Tensor, args: Arguments, p: Precision) -> Bound:
         z = x * args["beta"]

@@ -91,6 +91,7 @@ class SoftmaxSpace(DeclaredSpace):
     def __init__(self, operator: Operator) -> None:
         super().__init__(operator)
         self.data = ("signed", "positive", "offset", "below zero", "masked", "peaked", "whole", "large", "special")
+        self.options["dtype value"] = (None, "f32")  # models only widen, so `aimed` takes the other casts
         self.sensitive = {"outer rank": 2, "inner rank": 1}
 
     def arguments(self, pick: Pick, rng: random.Random) -> Arguments:
