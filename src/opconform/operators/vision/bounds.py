@@ -1,4 +1,4 @@
-"""The references of the vision operators. Resizing and `grid_sample` have modules of their own."""
+"""The references of the vision operators. Resizing, `grid_sample` and patches have modules of their own."""
 
 from __future__ import annotations
 

@@ -11,7 +11,7 @@ from opconform.cases.model import Arguments, Call, Shape
 from opconform.declaration.readers import per_axis
 from opconform.declaration.registry import get_operator
 from opconform.operators.onnx_graph import Graph
-from opconform.operators.onnx_mapping import is_float32, mapping, onnx_mode, output_shape
+from opconform.operators.onnx_mapping import batched, is_float32, mapping, onnx_mode, output_shape
 from opconform.operators.pool.onnx import adaptive_windows
 from opconform.operators.vision.resize_spec import Resize
 
@@ -102,3 +102,11 @@ def pixel_unshuffle(graph: Graph, call: Call) -> list[str]:
     planes = _reshape(graph, "input", "planes", (math.prod(shape[:-2]), 1, *shape[-2:]))
     moved = graph.node("SpaceToDepth", planes, blocksize=call.args["downscale_factor"])
     return [_reshape(graph, moved, "shape", output_shape(call))]
+
+
+@mapping("fold")
+def fold(graph: Graph, call: Call) -> list[str]:
+    strides, pads, dilations = (per_axis(call.args[name], 2) for name in ("stride", "padding", "dilation"))
+    sizes = [graph.constant(name, call.args[name]) for name in ("output_size", "kernel_size")]
+    attributes = {"strides": strides, "pads": 2 * pads, "dilations": dilations}
+    return batched(graph, "input", 1, lambda x: [graph.node("Col2Im", x, *sizes, **attributes)])

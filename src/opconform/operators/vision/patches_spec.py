@@ -104,5 +104,4 @@ FOLD = Fold(
     results={"output": Output(_IMAGE)},
     axes={**_AXES, "windows": Reduced()},
     dtypes=_DTYPES,
-    data=("signed", "whole", "positive", "large", "small", "special"),
 )

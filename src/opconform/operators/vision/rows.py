@@ -1,4 +1,4 @@
-"""`grid_sample`, `affine_grid` and the pixel shuffles. Resizing has a module of its own."""
+"""`grid_sample`, `affine_grid` and the shuffles. Resizing and patches have modules of their own."""
 
 from __future__ import annotations
 

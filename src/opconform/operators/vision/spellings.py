@@ -1,4 +1,4 @@
-"""torch's other names for resizing and for sampling grids."""
+"""torch's other names for resizing, sampling grids, patches and shuffles."""
 
 from __future__ import annotations
 

@@ -1,9 +1,10 @@
-"""Pixel shuffles by strided copies."""
+"""Pixel shuffles by strided copies, and the channel shuffle by a gather."""
 
 from __future__ import annotations
 
 import itertools
 
+import torch
 from torch import Tensor
 
 from opconform.cases.model import Shape
@@ -27,3 +28,10 @@ def shuffle_slices(call: Invocation, shape: Shape) -> Tensor:
         channels = (..., slice(row * factor + column, None, factor * factor), slice(None), slice(None))
         y[pixels if upward else channels] = x[channels if upward else pixels]
     return y
+
+
+@algorithm("channel_shuffle", integers=True)
+def channel_shuffle_gathers(call: Invocation, shape: Shape) -> Tensor:
+    """Each output channel works out which input channel it is."""
+    channels = torch.arange(shape[1])
+    return call.input.index_select(1, channels % call.groups * (shape[1] // call.groups) + channels // call.groups)

@@ -1,4 +1,4 @@
-"""Faults in `pixel_shuffle` and `pixel_unshuffle`."""
+"""Faults in `pixel_shuffle`, `pixel_unshuffle` and `channel_shuffle`."""
 
 from __future__ import annotations
 
@@ -96,3 +96,17 @@ def pixel_shuffle_output_channel_varies_fastest(call: Invocation) -> Any:
         return x.unflatten(1, (call.upscale_factor**2, -1)).transpose(1, 2).flatten(1, 2)
 
     return forward_with(call, when=call.input.dim() == 4, input=apart)
+
+
+@fault("channel_shuffle", kind="parameters", witness="grad(channel_shuffle(f32[1,6,2], 2))")
+def channel_shuffle_dx_shuffles_again(call: Invocation) -> Any:
+    """The backward pass repeats the shuffle, instead of undoing it."""
+    return backward_with(call, "input", when=True, groups=lambda groups: call.input.shape[1] // groups)
+
+
+@fault("channel_shuffle", kind="tail", witness="channel_shuffle(f16[1,18,2,2].channels_last, 2)")
+def channel_shuffle_interleaves_whole_vectors_only(call: Invocation) -> Any:
+    """The channels-last kernel for two groups of halves interleaves eight channels at a time, and has no tail."""
+    x = call.input
+    hit = call.groups == 2 and x.element_size() == 2 and is_channels_last(x) and has_tail(x.shape[1], 16)
+    return unwritten_output(call, 1, x.shape[1] // 16 * 16, when=hit)

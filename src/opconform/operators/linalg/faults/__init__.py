@@ -1,0 +1,1 @@
+"""Faulty products of matrices, for the self-test."""
