@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import random
 from collections.abc import Iterator
@@ -127,11 +128,13 @@ class ProductSpace(Space):
         """Views that a kernel may take for what BLAS can read, on each factor and on the incoming gradient."""
         views = ["offset", "transposed.offset", "strided", "one row", "one column", *BLAS_LAYOUTS[2:]]
         views += BATCH_LAYOUTS if "batch" in self.extents else ()
-        axes: Axes = {"view": views, "tensor": (*self.operator.factors, GRADIENT), "shape": ("matrix", "row", "column")}
-        for pick in cover({**axes, "dtype": COMMON_DTYPES}, 2, rng):
-            sizes = {name: rng.choice((16, 24, 32, 40)) for name in ("rows", "terms", "columns")}
-            sizes |= {"row": {"rows": 1}, "column": {"columns": 1}}.get(pick["shape"], {})
-            yield self._with_layouts({**sizes, "dtype": pick["dtype"], f"{pick['tensor']} layout": pick["view"]})
+        for view, tensor in itertools.product(views, (*self.operator.factors, GRADIENT)):
+            matrices = [{"dtype": dtype} for dtype in COMMON_DTYPES]
+            vectors = [{"dtype": rng.choice(COMMON_DTYPES), thin: 1} for thin in ("rows", "columns")]
+            for pick in matrices[:2] if tensor == GRADIENT else matrices + vectors:
+                sizes = dict(zip(("rows", "terms", "columns"), rng.sample((16, 32, 40, 72), 3)))
+                direction = "backward" if tensor == GRADIENT or pick["dtype"] != "bf16" else "forward"
+                yield self._with_layouts({**sizes, **pick, f"{tensor} layout": view, "pass": direction})
 
     def _special_values(self, rng: random.Random) -> Iterator[Pick]:
         """A tile's spare lanes must not bring a neighbour's NaN along, nor multiply an infinity by zero."""
@@ -166,7 +169,7 @@ class MatmulSpace(ProductSpace):
         if is_tried["batch"] and not any("b" in patterns[name] for name in patterns if name not in vectors):
             patterns, vectors = dict.fromkeys(patterns, "b"), []
         ranks = [1 if name in vectors else 2 + len(pattern) for name, pattern in patterns.items()]
-        if min(ranks) <= 2 < max(ranks) and not _can_fold_out(pick):
+        if not _takes_out(pick, *ranks):
             patterns, vectors = dict.fromkeys(patterns, "b"), []
         sizes = {"b": pick["batch"], "h": 2 if pick.get("frugal") else rng.choice((2, 3)), "1": 1, "2": 2}
         matrices = {"input": (pick["rows"], pick["terms"]), "other": (pick["terms"], pick["columns"])}
@@ -236,7 +239,8 @@ class LinearSpace(ProductSpace):
 
     def arguments(self, pick: Pick, rng: random.Random) -> Arguments:
         least = 3 if not 0 < pick["batch"] <= SMALL else 2 if not 0 < pick["rows"] <= SMALL else 1
-        rank, columns = max(pick["rank"], least) if _can_fold_out(pick) else 2, (pick["columns"],)
+        rank, columns = max(pick["rank"], least), (pick["columns"],)
+        rank = rank if _takes_out(pick, rank, 2) else 2
         rows = (2, pick["batch"], pick["rows"])[4 - rank :]
         if pick["bias"] == "no columns" and 0 < pick["columns"] <= SMALL:
             columns = ()
@@ -252,9 +256,12 @@ class LinearSpace(ProductSpace):
             yield self._with_layouts({**self._sized(pick["kernel"], rng), **pick, "pass": "forward"})
 
 
-def _can_fold_out(pick: Pick) -> bool:
-    """torch folds a batch into the rows of one product, and then raises on any device unless `out` folds too."""
-    return pick.get("out layout") in (None, "contiguous", "offset", "strided")
+def _takes_out(pick: Pick, left: int, right: int) -> bool:
+    """For factors of these ranks. torch itself mishandles some layouts of `out`, before any device's kernel runs."""
+    if (left, right) == (1, 2):  # it resizes `out` to one row, which drops its strides
+        return pick.get("out layout") in (None, "contiguous", "offset")
+    is_folded = min(left, right) <= 2 < max(left, right)  # into one product, and then `out` must fold too
+    return not is_folded or pick.get("out layout") in (None, "contiguous", "offset", "strided")
 
 
 def _with_gaps(shape: Shape, layout: str, *, aligned: bool) -> Shape:

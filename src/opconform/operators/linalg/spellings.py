@@ -45,7 +45,6 @@ def _scaled(op: str, /, *args: Any, **kwargs: Any) -> Found:
 
 
 SPELLINGS = Spellings(
-    r"^(linalg_|__r?)?matmul(__)?$|^(b|add|addb|baddb)?mm_?$|^(add)?mv_?$|^v?dot$|^_(addmm_activation|int_mm|scaled_mm)$",
     native={
         **dict.fromkeys(("__matmul__", "linalg_matmul"), partial(bound, "matmul")),
         "__rmatmul__": _reflected,

@@ -80,7 +80,9 @@ def baddbmm_alpha_is_rounded_to_half(call: Invocation) -> Any:
 def baddbmm_overflows_before_alpha(call: Invocation) -> Any:
     """The float16 product is stored before alpha scales it. Only its overflow is modelled."""
     hit = call.input.dtype == torch.float16 and call.beta == 0 and call.alpha
-    return wrong_output(call, lambda y: y.masked_fill(output_with(call, alpha=1).half().isinf(), math.inf), when=hit)
+    return wrong_output(
+        call, lambda y: y.where((raw := output_with(call, alpha=1).half()).isfinite(), raw * call.alpha), when=hit
+    )
 
 
 @fault("baddbmm", kind="shape-path", witness="baddbmm(f32[2,1,4], f32[2,3,2], f32[2,2,4])")

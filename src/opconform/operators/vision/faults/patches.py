@@ -77,7 +77,7 @@ def fold_leaves_uncovered_rows_unwritten(call: Invocation) -> Any:
     return unwritten_output(call, -2, height // kernel[0] * kernel[0], when=tiles and height % kernel[0])
 
 
-@fault("fold", kind="layout", witness="fold(f32[1,4,4].transposed, 3, 2)")
+@fault("fold", kind="layout", witness="fold(f32[1,4,6].transposed, (3,4), 2)")
 def fold_transposed_columns_read_as_dense(call: Invocation) -> Any:
     """Columns that a transformer left transposed are read as if they were contiguous."""
     return forward_with(call, when=is_transposed(call.input), input=as_dense)
