@@ -148,9 +148,13 @@ class AlongSpace(Space):
         flags = {name: each for name, each in own.items() if len(each) == 2}
         dense, floats = LAYOUTS[:1], FLOATS[:3]
         groups = [
-            _product(dtype=dtypes, form=main, layouts=dense, size=((19, 531),)),
-            _product(dtype=dtypes, layouts=LAYOUTS[1:5], size=((3, 1061),), form=("rRL",)),
-            _product(dtype=floats, layouts=LAYOUTS[1:3], form=main[1:], size=((35, 131),)),
+            _product(dtype=dtypes, form=main, layouts=dense, size=((9, 531),)),
+            _product(dtype=dtypes, form=main[:2], layouts=dense, size=((16, 256), (1061, 5))),
+            _product(dtype=floats, form=main[:1], layouts=LAYOUTS[3:6], size=((4, 64),)),
+            _product(dtype=dtypes, form=main[:1], layouts=LAYOUTS[1:5], size=((2, 1061),)),
+            _product(dtype=floats, form=main[2:3], layouts=LAYOUTS[1:5], size=((3, 1061),)),
+            _product(dtype=floats, form=(main[1], *main[3:]), layouts=LAYOUTS[1:3], size=((19, 131),)),
+            _product(dtype=dtypes[:4], size=((1, PAST_16_BITS),), data=MARKS[:1], form=("L",), layouts=dense),
             _product(form=main, layouts=LAYOUTS[3:]),
             _product(form=forms, size=((261, 19), (2, 4101))),
             _product(form=main, data=(*NON_FINITE_MARKS, "special"), dtype=("f32", rng.choice(HALVES))),
@@ -171,7 +175,7 @@ class AlongSpace(Space):
         for group in groups:
             for row, others in zip(group, _mixed(beside, len(group), rng)):
                 pick = others | row
-                yield pick | dict(zip(("rows", "length"), pick["size"]), room=21_000)
+                yield pick | dict(zip(("rows", "length"), pick["size"]), room=17_000)
         yield from self._after_a_split(main)
 
     def _after_a_split(self, forms: Sequence[str]) -> Iterator[list[Pick]]:

@@ -40,4 +40,5 @@ SPELLINGS = Spellings(
         "linalg_vector_norm": partial(bound, "vector_norm"),
         "special_logsumexp": partial(bound, "logsumexp"),
     },
+    composites=("normalize",),
 )
