@@ -250,7 +250,8 @@ def attention_masked_first_tile_is_nan(call: Invocation) -> Any:
 
 
 @attention_fault(
-    kind="special-values", witness=_line("f32", "[1,1,2,8].values(80)", "[1,1,2,8].normal(-80,1)", "is_causal=True")
+    kind="special-values",
+    witness=f"{ATTENTION.name}(f32[1,1,2,8].values(80), f32[1,1,2,8].values(-80), f32[1,1,2,8], is_causal=True)",
 )
 def attention_causal_mask_is_finite(call: Invocation) -> Any:
     """Later keys get a score of -10,000, which does not hide them from a row whose own scores are lower."""

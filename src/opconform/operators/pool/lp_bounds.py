@@ -135,11 +135,13 @@ class _Chain:
         root, scale = 1 / power, gradient.abs() * self.size / abs(power)
         slope = total.abs().pow(root - 1)
         size = scale * slope
-        own = scale * (self._reach(root - 1) + self.tiny) + self.tiny * (2 * self.size + 2)
+        reach = self._reach(root - 1)
+        own = scale * (reach + self.tiny) + self.tiny * (2 * self.size + 2)
         own += ROOT_STEPS * self.unit * (size + own)
         # torch passes no gradient through a sum of zero, though a plain sum has one.
         own += torch.where(total.abs() <= error, size if root >= 1 else math.inf, 0)
-        own.masked_fill_(error.isinf() | (torch.maximum(slope, size + own) > self.largest), math.inf)
+        widest = (slope + reach) * gradient.abs().clamp(min=1) * max(abs(root), 1) * self.size
+        own.masked_fill_(error.isinf() | ~total.isfinite() | (widest > self.largest), math.inf)
         if power > 1:  # a window of zeros gives none
             size, own = (each.masked_fill(magnitude == 0, 0) for each in (size, own))
         overlap = math.prod(math.ceil(kernel / stride) for kernel, stride in self.operator.windows(self.run.args))
@@ -149,4 +151,6 @@ class _Chain:
         inner = abs(power) * self.x.abs().pow(power - 1)
         inner_error = inner * (self._power_error(self.x, power - 1) + POWER_STEPS * self.unit)
         bound = inner * shares + (inner_error + (abs(power) + 1) * self.tiny) * (sizes + shares)
-        return bound.masked_fill_(inner > self.largest, math.inf).nan_to_num_(math.inf, math.inf)
+        return bound.masked_fill_(inner.maximum(sizes + shares) > self.largest, math.inf).nan_to_num_(
+            math.inf, math.inf
+        )
