@@ -39,6 +39,7 @@ class WithoutImage(Designer):
         yield from self.launch_limits()
         yield from self.many_elements()
         yield from self.ragged_tails()
+        yield from self.unaligned_vectors()
         yield from self.long_reductions()
         yield from self.spikes()
         yield from self.empty()
@@ -71,6 +72,18 @@ class WithoutImage(Designer):
         for rows, direction in ((1031, "forward"), (263, "backward")):
             sizes = {first: rows, others[-1]: 1027} if others else {first: rows * 1027}
             yield self._within(MANY_ELEMENTS_WORK, itertools.repeat({**self._thin(sizes, 1), "pass": direction}))
+        if self.independent and self.space.reduced:  # rows of one or two elements may all give the same result
+            sizes = {self.independent[0]: 2**16 + 1031, self.space.reduced[-1]: 3}
+            yield self._within(MANY_ELEMENTS_WORK, itertools.repeat(self._thin(sizes, 1)))
+
+    def unaligned_vectors(self) -> Iterator[Case]:
+        """Rows of whole vectors choose a kernel that may take for granted that they are aligned and have no gaps."""
+        space, dtypes = self.space, itertools.cycle(COMMON_DTYPES)
+        names, last = (*space.tensors, GRADIENT), (space.reduced or list(space.extents))[-1]
+        for name, layout in itertools.product(names, ("offset", "cropped")):
+            layouts = {f"{each} layout": layout if each == name else "contiguous" for each in names}
+            pick = {**self._thin({}, 4), **dict.fromkeys(space.reduced, 8), last: 64, "dtype": next(dtypes)}
+            yield self._case({**pick, **layouts, "layouts": None})
 
     def long_reductions(self) -> Iterator[Case]:
         """Whole numbers show one lost term, and positive data a sum that is kept in half precision."""
