@@ -49,7 +49,7 @@ def _offsets(call: Invocation) -> Tensor:
     if "indices" in call.args:
         picks = [each for one in call.indices for each in (one.nonzero().unbind(1) if is_mask(one) else (one,))]
         rest = sizes[len(picks) :]
-        leading = [(each.long() % size).view(*each.shape, *[1] * len(rest)) for each, size in zip(picks, sizes)]
+        leading = [(each.long() % size).view((*each.shape, *[1] * len(rest))) for each, size in zip(picks, sizes)]
         return _row_major([*leading, *_coordinates(rest)], sizes)
     dim, index = call.dim % len(sizes), torch.atleast_1d(call.index).long()
     if call.op.startswith("index_"):

@@ -28,7 +28,7 @@ from opconform.operators.space import Pick
 
 #: Numbers of indices at which kernels change their method: a loop for few, shared memory for more, a sort for many.
 _COUNTS = (17, 131, 1031, 3100)
-_VECTORS = tuple({"width": width, "picks": picks, "along": 37} for width, picks in ((64, 9), (128, 20), (72, 33)))
+_VECTORS = tuple({"width": width, "picks": picks, "along": 37} for width, picks in ((64, 33), (128, 20), (40, 67)))
 
 
 class IndexedSpace(MovingSpace):
@@ -56,15 +56,16 @@ class IndexedSpace(MovingSpace):
 
     def aimed(self, rng: random.Random) -> Iterator[Pick]:
         yield from self.vectorised(rng, _VECTORS)
+        yield from self.past_a_launch(rng, {"picks": 259, "along": 259, "width": 257})
         yield from self._crowds(rng)
         for along, dtype in itertools.product((300, 40_000, 70_000), ("i64", "i32")):  # past 8, 15 and 16 bits
             options = {**self.any_options(rng, 0.7), "reach": rng.choice(self.options["reach"][::2])}
             yield {**options, "along": along, "picks": 67, "width": 1, "frugal": True, "index dtype": dtype}
-        for dtype, width in itertools.product(WIDTHS, (1, 129, 1027)):
+        for dtype, width in itertools.product(WIDTHS, (1, 259)):
             yield {**self.any_options(rng, 0.5), "dtype": dtype, "width": width, "picks": rng.choice((5, 19, 33))}
         for name, choices in self.options.items():  # each option beside many indices, in a float and in a half
             for choice, dtype in itertools.product(choices[1:], ("f32", rng.choice(COMMON[1:]))):
-                sizes = {"picks": rng.choice(_COUNTS[:3]), "along": 41, "width": rng.choice((8, 5))}
+                sizes = {"picks": rng.choice(_COUNTS[:2]), "along": 41, "width": rng.choice((8, 5))}
                 yield {**sizes, name: choice, "dtype": dtype}
 
     def _crowds(self, rng: random.Random) -> Iterator[Pick]:
@@ -78,6 +79,7 @@ class IndexedSpace(MovingSpace):
                 "dtype": dtype,
                 "data": data,
                 "crowded": True,
+                "frugal": True,
             }
         for dtype in self.dtypes[3:]:
             yield {**self.sensitive, "dtype": dtype, "picks": 131, "along": 29, "width": 5, "crowded": True}
@@ -141,7 +143,11 @@ class EmbeddingSpace(IndexedSpace):
             "scale_grad_by_freq": (False, True),
             "renorm": (None, None, 2, 1, 3, math.inf),
         }
-        self.usual = {"width": (64, 768, 4096), "along": (50,)}
+
+    def aimed(self, rng: random.Random) -> Iterator[Pick]:
+        yield from super().aimed(rng)
+        for dtype, width in itertools.product(COMMON, (768, 4096)):
+            yield {**self.any_options(rng, 0.6), "dtype": dtype, "width": width, "along": 9, "picks": 7}
 
     def adjusted(self, pick: Pick) -> Pick:
         if not DTYPES[pick["dtype"]].has_gradient:

@@ -61,6 +61,7 @@ class JoinSpace(MovingSpace):
     def aimed(self, rng: random.Random) -> Iterator[Pick]:
         vectors = ({"length": 16, "width": 32, "others": (8, 16)}, {"length": 64, "width": 8, "others": (3, 64)})
         yield from self.vectorised(rng, vectors)
+        yield from self.past_a_launch(rng, {"length": 259, "width": 257})
         for count, dtype in itertools.product((17, 33, 65, 130, 260), ("f32", "f16")):  # one launch takes only so many
             pick = {"count": count, "dtype": dtype, "pass": "backward" if count < 100 else "forward"}
             yield {**self.any_options(rng, 0.5), **pick, "frugal": True}
@@ -75,7 +76,7 @@ class JoinSpace(MovingSpace):
 class MatrixSpace(MovingSpace):
     """Its tensors have `rows` and `columns`, and perhaps small dimensions before them."""
 
-    _VECTORS = ({"rows": 16, "columns": 64}, {"rows": 33, "columns": 72}, {"rows": 3, "columns": 1031})
+    _VECTORS = ({"rows": 16, "columns": 64}, {"rows": 33, "columns": 72}, {"rows": 2, "columns": 1031})
 
     def __init__(self, op: str, ranks: tuple[int, ...] = (2, 1, 4, 3, 0, 6)) -> None:
         super().__init__(op)
@@ -85,11 +86,12 @@ class MatrixSpace(MovingSpace):
     def matrix(self, pick: Pick, rng: random.Random) -> Shape:
         sizes = (pick["rows"], pick["columns"])
         rank = max(pick["rank"], *(2 - at for at, size in enumerate(sizes) if not 0 < size <= SMALL), 0)
-        outer = [rng.choice((2, 3, 1, 2) if math.prod(sizes) < 512 else (1, 1, 2)) for _ in range(rank - 2)]
+        outer = [rng.choice((2, 3, 1, 2) if math.prod(sizes) < 512 else (1, 2, 2)) for _ in range(rank - 2)]
         return (*(size if math.prod(sizes) < 20_000 else 1 for size in outer), *sizes[max(2 - rank, 0) :])
 
     def aimed(self, rng: random.Random) -> Iterator[Pick]:
         yield from self.vectorised(rng, self._VECTORS)
+        yield from self.past_a_launch(rng, {"rows": 259, "columns": 257})
         for name, choices in self.options.items():  # each option past a tile in both directions
             for choice in dict.fromkeys(choices[1:]):
                 yield {"rows": 35, "columns": rng.choice((64, 67)), name: choice, "dtype": rng.choice(COMMON)}

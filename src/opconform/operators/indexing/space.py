@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import random
 from collections.abc import Iterator
 from typing import Any
@@ -33,6 +34,9 @@ BLINDING: Axes = {
     "alpha": (0,),
     **dict.fromkeys(("src lacks", "values lack"), LACKS[2:]),
 }
+_LAYOUTS = ("offset", "transposed", "channels_last", "strided", "expanded")
+#: Whichever of these options a space has, its tensors get the axes of an image.
+_IMAGE: Pick = {"place": "channels", "rank": 4, "rest rank": 2, "tokens rank": 3}
 
 
 class MovingSpace(Space):
@@ -46,9 +50,7 @@ class MovingSpace(Space):
     def call(self, pick: Pick, repeat: int = 1) -> Call:
         pick = dict(pick)
         if "frugal" in pick and max(pick[name] for name in self.extents) > LONG:  # few rows reach such a size
-            pick |= {
-                name: self.options[name][0] for name, each in BLINDING.items() if name in pick and pick[name] in each
-            }
+            pick = self._revealing(pick)
         return super().call(self.adjusted(pick), repeat)
 
     def adds(self, pick: Pick) -> bool:
@@ -87,16 +89,22 @@ class MovingSpace(Space):
         return {**layouts, "layouts": None}
 
     def vectorised(self, rng: random.Random, sizes: tuple[Pick, ...]) -> Iterator[Pick]:
-        """Each tensor unaligned or with gaps, in each width of element, at sizes that choose a vector kernel."""
+        """Each tensor in each layout and common dtype, and in one for each other, at sizes that fill vectors."""
         for name in (*self.tensors, GRADIENT):
-            for dtype in COMMON if name == GRADIENT else WIDTHS:
-                for layout in ("offset", rng.choice(("transposed", "cropped", "strided", "expanded"))):
-                    yield {
-                        **self.any_options(rng, 0.7),
-                        **rng.choice(sizes),
-                        **self.alone(name, layout),
-                        "dtype": dtype,
-                    }
+            rows = list(itertools.product(COMMON, _LAYOUTS))
+            rows += [(dtype, rng.choice(_LAYOUTS)) for dtype in WIDTHS[3:] if name != GRADIENT]
+            for dtype, layout in rows:
+                pick = {**self.any_options(rng, 0.8), **rng.choice(sizes), **self.alone(name, layout), "dtype": dtype}
+                yield self._revealing(pick) | (_IMAGE if layout == "channels_last" else {})
+
+    def past_a_launch(self, rng: random.Random, sizes: Pick) -> Iterator[Pick]:
+        """More than 2^16 elements, in the dtypes that the launch limits leave to chance."""
+        for dtype in ("f16", "bf16", rng.choice(("i64", "i32")), rng.choice(("bool", "u8"))):
+            yield {**sizes, "dtype": dtype, "frugal": True}
+
+    def _revealing(self, pick: Pick) -> Pick:
+        blind = [name for name, choices in BLINDING.items() if pick.get(name) in choices]
+        return pick | {name: self.options[name][0] for name in blind}
 
     def any_options(self, rng: random.Random, usual: float) -> Pick:
         return {name: rng.choice(choices) for name, choices in self.options.items() if rng.random() > usual}
