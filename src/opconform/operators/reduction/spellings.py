@@ -31,7 +31,6 @@ def _linalg_norm(input: Any, ord: Any = None, dim: Any = None, keepdim: bool = F
 
 
 SPELLINGS = Spellings(
-    r"^(nan(sum|mean)|std|(std|var)_mean|aminmax|max|min|msort|kthvalue|(linalg_(vector_)?)?norm|special_logsumexp)$",
     native={
         "max": partial(_extreme, "amax", "maximum"),
         "min": partial(_extreme, "amin", "minimum"),

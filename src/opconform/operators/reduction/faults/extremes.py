@@ -76,12 +76,10 @@ def index_of_extreme_has_16_bits(call: Invocation) -> Any:
     return wrong_output(call, lambda right: right % 2**16, when=length(call) > 2**16)
 
 
-@fault("any", "all", kind="shape-path", witness="all(bool[1,1,1,1,1])", source=TORCH_ISSUE + "95538")
+@fault("any", "all", kind="shape-path", witness="all(bool[2,1,1,1,1].values(1,0))")
 def truth_has_four_dimensions(call: Invocation) -> Any:
-    """It fails on a tensor of more than four dimensions."""
-    if call.input.dim() > 4:
-        raise RuntimeError("the reduction's axes must be among the last four")
-    return call.correct()
+    """Of a tensor with more than four dimensions, the outermost is always read at index 0."""
+    return forward_with(call, when=call.input.dim() > 4, input=lambda x: x[:1].expand(x.shape))
 
 
 @fault("any", "all", kind="tail", witness="any(bool[129].marks(1,129,0,0))")

@@ -46,7 +46,7 @@ def sum_of_columns_drops_the_last_split(call: Invocation) -> Any:
     return with_tail(call, 512, 0, when=call.input.dtype == torch.bfloat16 and not is_inner(call))
 
 
-@fault("sum", kind="low-precision", witness="sum(f16[32,4101], 1)")
+@fault("sum", kind="low-precision", witness="sum(f16[16,1025].marks(-3000,1025,1,5), 1)")
 def sum_keeps_partial_sums_in_half(call: Invocation) -> Any:
     """The sums of blocks of 1,024 are stored in the input's half dtype before they are combined."""
 
