@@ -86,10 +86,10 @@ class ProgramWatcher(Watcher):
             return func(*args, **kwargs)
         if not self._is_watching() or _is_torchs_own(func, types):
             return self.pass_on(func, args, kwargs)
+        if getattr(func, "__name__", None) in COMPOSITES and func.__name__ not in REGISTERED_IN:
+            return self._at_kernels(func, *args, **kwargs)
         found = self.find(func, args, kwargs)
         if found is None:
-            if getattr(func, "__name__", None) in COMPOSITES:
-                return self._at_kernels(func, *args, **kwargs)
             return self.pass_on(func, args, kwargs)
         tensors = _tensors(found[1]).values()
         if any(map(is_rewritten, tensors)):
