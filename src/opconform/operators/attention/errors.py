@@ -54,7 +54,7 @@ class Factor(NamedTuple):
 
     def times(self, other: Tensor, *, transposed: bool = False) -> Parts:
         sizes = other.abs()
-        others = (sizes, sizes, sizes, None if self.squares is None else other.square())
+        others = (sizes, sizes, sizes, sizes if self.squares is None else other.square())
         return Parts._make(
             None if each is None else (each.mT if transposed else each) @ by for each, by in zip(self, others)
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import random
 from collections.abc import Iterator
 
@@ -9,6 +10,7 @@ from opconform.cases.data import input_fill
 from opconform.cases.geometry import geometry
 from opconform.cases.layouts import PERMUTED, Layout
 from opconform.cases.model import Arguments, Fill, Shape
+from opconform.cases.names import GRADIENT
 from opconform.operators.attention.data import ADDED, DATA, HIDING, data_fill, mask_fill
 from opconform.operators.attention.spec import ATTENTION, HEAD_SIZE, HEADS, KEY, KEYS, MASK, QUERIES, QUERY, VALUE
 from opconform.operators.space import Axes, Pick, Space
@@ -23,6 +25,7 @@ MODEL_LAYOUTS = ("contiguous", "split heads", "packed", "cache", "sequence first
 PROMPTS = ((64, 64), (128, 128), (65, 65), (131, 131), (33, 200), (150, 47), (17, 129), (64, 192))
 LONG_PROMPTS = ((257, 257), (520, 520), (70, 1025), (1030, 40), (256, 512))
 HEAD_SIZES = (8, 16, 24, 32, 40, 48, 64, 72, 80, 96, 100, 112, 128, 160, 192, 224, 256, 264, 512)
+_ODD_LAYOUTS = ("transposed", "offset", "cropped", "expanded", "strided", "split heads", "repeated heads")
 _NON_FINITE = ("special", "nan spike", "infinite spike")
 
 
@@ -114,7 +117,7 @@ class AttentionSpace(Space):
         return "strides", geometry(roomy, "contiguous").strides
 
     def aimed(self, rng: random.Random) -> Iterator[Pick]:
-        for rows in (self._prompts, self._decoding, self._head_sizes, self._masks, self._extremes):
+        for rows in (self._prompts, self._decoding, self._head_sizes, self._masks, self._odd_layouts, self._extremes):
             for pick in rows(rng):
                 lengths = dict(zip((QUERIES, KEYS), pick.get("lengths", ())))
                 yield {"batch": 1, HEADS: 2, **pick, **pick.get("variant", {}), **lengths}
@@ -196,17 +199,26 @@ class AttentionSpace(Space):
         hidden: Axes = {"masking": ("left padding", "masked rows"), "dtype": DTYPES, "mask dtype": ("bool", "same")}
         for pick in cover({**hidden, QUERIES: (1, 18)}, 4, rng):
             yield {**pick, KEYS: 290 if pick["masking"] == "left padding" else 70, HEAD_SIZE: 64}
-        layouts = ("transposed", "offset", "cropped", "expanded", "strided", "repeated heads")
-        for pick in cover({f"{MASK} layout": layouts, "dtype": DTYPES, "masking": ("scattered", "bias")}, 2, rng):
-            dense = {f"{name} layout": "contiguous" for name in (QUERY, KEY, VALUE, "gradient")}
-            yield {**dense, **pick, "layouts": None, "batch": 2, "lengths": (rng.choice((4, 20)), 72), HEAD_SIZE: 64}
+
+    def _odd_layouts(self, rng: random.Random) -> Iterator[Pick]:
+        """One tensor at a time, at sizes that reach the fused kernels, for decoding and for a prompt."""
+        names = (QUERY, KEY, VALUE, MASK, GRADIENT)
+        dense = {f"{name} layout": "contiguous" for name in names}
+        for name, layout, queries in itertools.product(names, _ODD_LAYOUTS, (4, 24)):
+            if (layout == "repeated heads" and name in (QUERY, GRADIENT)) or (layout, name) == ("split heads", MASK):
+                continue
+            variants = self._variants()
+            for dtype in ("f32", rng.choice(DTYPES[:2])):
+                pick = {**dense, f"{name} layout": layout, "layouts": None, "dtype": dtype, "batch": 2, HEAD_SIZE: 64}
+                variant = rng.choice(variants[2:] if name == MASK else [variants[0], *variants])
+                yield {**pick, **variant, "mask shape": "bhqk", "lengths": (queries, rng.choice((24, 32, 35)))}
 
     def _extremes(self, rng: random.Random) -> Iterator[Pick]:
         sizes: Axes = {"dtype": DTYPES, "variant": self._variants(), "lengths": ((1, 70), (37, 37), (9, 150))}
         for pick in cover({**sizes, "data": ("vast", "vast negative", "offset", "large")}, 2, rng):
             yield {**pick, HEAD_SIZE: 64, "pass": "forward" if "vast" in pick["data"] else "backward"}
-        for pick in cover({**sizes, "data": _NON_FINITE[1:], "flawed": (QUERY, KEY, VALUE, "gradient")}, 2, rng):
-            direction = "backward" if pick["flawed"] == "gradient" else "forward"
+        for pick in cover({**sizes, "data": _NON_FINITE[1:], "flawed": (QUERY, KEY, VALUE, GRADIENT)}, 2, rng):
+            direction = "backward" if pick["flawed"] == GRADIENT else "forward"
             yield {**pick, HEADS: 4, HEAD_SIZE: 16, "pass": direction}
 
 

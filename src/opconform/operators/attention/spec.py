@@ -45,20 +45,20 @@ class Attention(Operator):
         super().__init__(
             "scaled_dot_product_attention",
             params={
-                QUERY: Tensor("*batch heads queries head_size", broadcasts=True),
-                KEY: Tensor("*batch key_heads keys head_size", broadcasts=True),
-                VALUE: Tensor("*batch key_heads keys value_size", broadcasts=True),
-                MASK: Tensor("*batch heads queries keys", "M", None, broadcasts=True),
+                QUERY: Tensor("*batch *heads queries head_size", broadcasts=True),
+                KEY: Tensor("*batch *key_heads keys head_size", broadcasts=True),
+                VALUE: Tensor("*batch *key_heads keys value_size", broadcasts=True),
+                MASK: Tensor("*batch *heads queries keys", "M", None, broadcasts=True),
                 "dropout_p": Number(0),
                 "is_causal": Flag(),
                 "scale": Number(None),
                 "enable_gqa": Flag(),
             },
-            results={"output": Output("*batch heads queries value_size")},
+            results={"output": Output("*batch *heads queries value_size")},
             axes={
                 "batch": Independent(),
-                "heads": Reduced(),
-                "key_heads": Reduced(),
+                "heads": Reduced(ranks=lambda args: int(len(args[QUERY].shape) > 2)),
+                "key_heads": Reduced(ranks="heads"),
                 "queries": Reduced(),  # a causal row depends on its position
                 "keys": Reduced(),
                 "head_size": Reduced(),

@@ -55,7 +55,7 @@ class MaxUnpoolSpace(Space):
             kernel, stride = ([*[1] * (rank - 1), each[-1]] for each in (kernel, stride))
         padding = [(taps - 1) // 2 if pick["padding"] else 0 for taps in kernel]
         shape = self.shape(pick, sizes)
-        args = {"input": shape, "indices": shape, "kernel_size": tuple(kernel), "stride": tuple(stride)}
+        args: Arguments = {"input": shape, "indices": shape, "kernel_size": tuple(kernel), "stride": tuple(stride)}
         args |= {"padding": tuple(padding), "output_size": None}
         if pick["output"] != "default":
             sides = along({"larger": 1, "smaller": -1}.get(pick["output"], "uneven"), rank, (1, 0, -1), rng)
