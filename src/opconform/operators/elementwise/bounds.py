@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,7 +18,29 @@ from opconform.operators.elementwise.spec import OPERATORS
 from opconform.tensors.values import TORCH_DTYPES
 
 _SELECTIONS = ("neg", "abs", "clamp", "maximum", "minimum")
-_FUNCTIONS = ("sqrt", "rsqrt", "reciprocal", "log", "sin", "cos", "erf", "tanh")
+#: Each elementary function's slope, from its input and its result.
+_SLOPES: dict[str, Callable[[Estimate, Estimate], Estimate]] = {
+    "sqrt": lambda x, y: 0.5 / y,
+    "rsqrt": lambda x, y: y * y * y * -0.5,
+    "reciprocal": lambda x, y: -(y * y),
+    "exp": lambda x, y: y,
+    "log": lambda x, y: x.reciprocal(),
+    "sin": lambda x, y: x.cos(),
+    "cos": lambda x, y: -x.sin(),
+    "erf": lambda x, y: (-(x * x)).exp() * (2 / math.sqrt(math.pi)),
+    "tanh": lambda x, y: 1 - y * y,
+    "sigmoid": lambda x, y: y * (1 - y),
+}
+
+
+def _is_minus_zero(x: Tensor) -> Tensor:
+    """There the sign of a root's infinite slope goes by the form in which it is written."""
+    return (x == 0) & x.signbit()
+
+
+def _elementary(name: str) -> Rule:
+    formula = formulas.function(getattr(Estimate, name), _SLOPES[name])
+    return Rule(formula, is_unsure=_is_minus_zero if name in ("sqrt", "rsqrt") else None)
 
 
 def _has_no_real_power(x: Tensor, e: Tensor) -> Tensor:
@@ -36,9 +60,7 @@ RULES = {
     ),
     "addcmul": Rule(formulas.addcmul, has_steps=True, kept_wide=("value",), uses_own_dtypes=True),
     "addcdiv": Rule(formulas.addcdiv, has_steps=True, kept_wide=("value",), uses_own_dtypes=True),
-    "exp": Rule(formulas.flushed(Estimate.exp, lambda y: y)),
-    "sigmoid": Rule(formulas.flushed(Estimate.sigmoid, lambda y: y * (1 - y))),
-    **{name: Rule(getattr(Estimate, name)) for name in _FUNCTIONS},
+    **{name: _elementary(name) for name in _SLOPES},
     **{name: Rule(formulas.selection(getattr(torch, name)), is_exact=True) for name in _SELECTIONS},
 }
 _ROUNDED = {

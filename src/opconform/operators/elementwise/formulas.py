@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import reduce
 
 import torch
 from torch import Tensor
 
 from opconform.numerics.estimate import ULPS, Estimate, Pullback
+
+Formula = Callable[..., Estimate]
 
 #: More ulps for each unit of exponent * log(base): those of `log`, of the product, and of scaling it for `exp2`.
 _POWER_GROWTH = ULPS["log"] + 2
@@ -31,9 +33,10 @@ def _unless_overflow(result: Estimate, *intermediates: Tensor) -> Estimate:
     return result.widened(torch.where(size > top, math.inf, 0))
 
 
-def _in_any_order(orders: list[Estimate], *sources: tuple[Estimate, Pullback]) -> Estimate:
-    error = reduce(torch.maximum, (each.error for each in orders))
-    return Estimate(orders[0].value, error, orders[0].precision, sources)
+def _in_any_order(*orders: Estimate, sources: Sequence[tuple[Estimate, Pullback]] = ()) -> Estimate:
+    """One value in several arrangements, which overflow and underflow at other places. The first is autograd's."""
+    first, error = orders[0], reduce(torch.maximum, (each.error for each in orders))
+    return Estimate(first.value, error, first.precision, sources or [(first, lambda g: g)])
 
 
 def _is_one(number: Estimate) -> bool:
@@ -51,8 +54,12 @@ def divide(a: Estimate, b: Estimate) -> Estimate:
     value = a.value / b.value
     size = value.abs()
     inherited = ((a.error + size * b.error) / (b.value.abs() - b.error).clamp(min=0)).nan_to_num(math.inf, math.inf)
-    sources: list[tuple[Estimate, Pullback]] = [(a, lambda g: divide(g, b)), (b, lambda g: -(g * divide(quotient, b)))]
-    quotient: Estimate = _step(a, value, inherited + _ulps(a, ULPS["reciprocal"]) * size, *sources)
+
+    def by_divisor(g: Estimate) -> Estimate:
+        return -_in_any_order(g * divide(quotient, b), divide(g, b) * quotient, divide(divide(g * a, b), b))
+
+    error = inherited + _ulps(a, ULPS["reciprocal"]) * size
+    quotient: Estimate = _step(a, value, error, (a, lambda g: divide(g, b)), (b, by_divisor))
     if b.shape:
         return quotient
     # CUDA multiplies by the reciprocal of a number, which may be subnormal or overflow.
@@ -79,12 +86,19 @@ def power(x: Estimate, e: Estimate) -> Estimate:
     return result
 
 
-def flushed(function: Callable[[Estimate], Estimate], slope: Callable[[Estimate], Estimate]) -> Callable[..., Estimate]:
-    """For a function whose result may be flushed to zero, and whose derivative is taken from that result."""
+def function(value: Callable[[Estimate], Estimate], slope: Callable[[Estimate, Estimate], Estimate]) -> Formula:
+    """A function of one operand. `slope` takes that and the result, as autograd does.
+
+    A backward kernel may instead take its slope from another function of the library, such as `pow` or `cosh`.
+    """
 
     def formula(x: Estimate) -> Estimate:
-        y = function(x.detach())
-        result: Estimate = Estimate(y.value, y.error, y.precision, [(x, lambda g: g * slope(result))])
+        def pullback(g: Estimate) -> Estimate:
+            term = g * slope(x, result)
+            return term.widened(2 * ULPS["pow"] * x.precision.unit * term.value.abs().nan_to_num(0, 0, 0))
+
+        y = value(x.detach())
+        result: Estimate = Estimate(y.value, y.error, y.precision, [(x, pullback)])
         return result
 
     return formula
@@ -106,29 +120,34 @@ def lerp(a: Estimate, b: Estimate, w: Estimate) -> Estimate:
 
 
 def addcmul(x: Estimate, a: Estimate, b: Estimate, value: Estimate) -> Estimate:
+    def times(factor: Estimate) -> Pullback:
+        return lambda g: _in_any_order(g * (factor * value), g * value * factor)
+
     scaled, plain = a * value, a * b
-    term = _in_any_order([scaled * b, plain * value], (a, lambda g: g * (b * value)), (b, lambda g: g * scaled))
+    term = _in_any_order(scaled * b, plain * value, sources=[(a, times(b)), (b, times(a))])
     return _unless_overflow(x + term, scaled.value, plain.value, term.value)
 
 
 def addcdiv(x: Estimate, a: Estimate, b: Estimate, value: Estimate) -> Estimate:
+    def by_dividend(g: Estimate) -> Estimate:
+        return _in_any_order(g * divide(value, b), divide(g * value, b))
+
+    def by_divisor(g: Estimate) -> Estimate:
+        return -_in_any_order(g * divide(scaled, b * b), g * value * divide(plain, b))
+
     scaled, plain = a * value, divide(a, b)
-    sources: list[tuple[Estimate, Pullback]] = [
-        (a, lambda g: g * divide(value, b)),
-        (b, lambda g: -(g * divide(scaled, b * b))),
-    ]
-    term = _in_any_order([divide(scaled, b), plain * value], *sources)
+    term = _in_any_order(divide(scaled, b), plain * value, sources=[(a, by_dividend), (b, by_divisor)])
     return _unless_overflow(x + term, scaled.value, plain.value, term.value)
 
 
-def selection(function: Callable[..., Tensor]) -> Callable[..., Estimate]:
+def selection(select: Callable[..., Tensor]) -> Formula:
     """For a function that copies an operand, perhaps negated. Each operand gets the share that autograd gives it."""
 
     def formula(*operands: Estimate | None) -> Estimate:
         tracked = [each for each in operands if each is not None and each.is_tracked]
         with torch.enable_grad():
             leaves = [each and each.value.detach().requires_grad_(each.is_tracked) for each in operands]
-            value = function(*leaves)
+            value = select(*leaves)
             shares = torch.autograd.grad(
                 value.sum(), [each for each in leaves if each is not None and each.requires_grad]
             )

@@ -92,9 +92,12 @@ class _Rows:
     def in_place(self) -> Iterator[Pick | list[Pick]]:
         """A kernel that works on a dense copy may forget to copy the result back."""
         written = [each for each in _LAYOUTS if each != "expanded"]
-        for layout, others in itertools.product(written, ("contiguous", "same")):
-            layouts = dict.fromkeys(self.operands, layout if others == "same" else others)
-            yield self.row(self._laid_out({**layouts, "input": layout}), self._any_option())
+        for (at, layout), (turn, dtype) in itertools.product(enumerate(written), enumerate(self.main)):
+            layouts = dict.fromkeys(self.operands, layout if (at + turn) % 3 == 1 else "contiguous")
+            direction = {"pass": "backward" if (at + turn) % 2 else "forward"}
+            yield self.row(self._laid_out({**layouts, "input": layout}), self._any_option(), direction, dtype=dtype)
+        if "i32" in self.space.dtypes:
+            yield from (self.row(dtype=each) for each in self.integers if each not in self.main)
         yield from self.lone_layouts(self.operands[1:], _LAYOUTS[:2])
         for dtype in self.main:
             yield self.row(self._any_option(), dtype=dtype, shape=ALIGNED)
@@ -150,7 +153,9 @@ class _Rows:
     def outs(self) -> Iterator[Pick]:
         if self.space.operator.has_out:
             for layout in ("contiguous", *(each for each in _LAYOUTS if each != "expanded")):
-                yield self.row({"out layout": layout}, self._any_option())
+                for dtype in (self.main[0], self.rng.choice(self.main[1:])):
+                    yield self.row({"out layout": layout}, self._any_option(), dtype=dtype)
+            yield self.row({"out layout": "offset"}, shape=ALIGNED)
             for layout, out in (
                 ("transposed", "contiguous"),
                 ("channels_last", "channels_last"),
@@ -169,6 +174,9 @@ class _Rows:
         if dtypes:
             yield from (self.row(dtype="f64", data=kind, shape=(7, 75)) for kind in ("signed", "close"))
             yield self.row(data="special pairs", dtype=self.rng.choice(dtypes), layouts="strided", shape=(7, 75))
+            yield self.row(data="special pairs", dtype=self.rng.choice(dtypes), shape=ALIGNED)
+            for name, form in itertools.product(self.operands[1:], ("0-d", "last axis")):
+                yield self.row({f"{name} is": form}, data="special pairs", dtype=self.rng.choice(dtypes), shape=(9, 19))
 
     def integer_values(self) -> Iterator[Pick]:
         """Sums that wrap round, and neighbours that float32 or float64 cannot tell apart."""
@@ -181,7 +189,10 @@ class _Rows:
             for kind, mode in itertools.product(kinds, self._modes()):
                 yield self.row(mode, dtype=dtype, data=kind, shape=(3, 175))
             if dtype not in self.main and "i64" in self.space.dtypes:
-                yield self.row(self._any_option(), dtype=dtype, layouts=self.rng.choice(_LAYOUTS[:4]))
+                for layout in _LAYOUTS[:4] if dtype in ("i32", "bool") else self.rng.sample(_LAYOUTS[:4], 2):
+                    yield self.row(self._any_option(), dtype=dtype, layouts=layout)
+                for name in self.operands[1:][-1:]:
+                    yield self.row({f"{name} is": self.rng.choice(BROADCASTS)}, dtype=dtype, shape=ALIGNED)
 
     def _modes(self) -> list[Pick]:
         name = "rounding_mode value"
@@ -198,11 +209,12 @@ class _Rows:
             layouts = "reordered" if len(shape) > 5 else "contiguous"
             yield self.row(shape=shape, layouts=layouts)
         for dtype in self.main:
-            yield self.row(dtype=dtype, shape=ALIGNED)
+            yield from (self.row(dtype=dtype, shape=shape) for shape in ((), (5,), ALIGNED, (3, 2731)))
             yield self.row({"pass": "backward" if dtype == "f32" else "forward"}, dtype=dtype, shape=LONG[1])
         yield self.row({"pass": "forward"}, shape=LONG[0], layouts="transposed")
         yield self.row({"pass": "forward"}, shape=LONG[2], layouts="cropped")
         yield self.row({"pass": "forward"}, dtype=self.main[0], shape=HUGE)
+        yield self.row({"pass": "forward"}, dtype=self.rng.choice(self.main[1:3]), shape=(263, 1027))
 
     def broadcasts(self) -> Iterator[Pick]:
         """The gradient of a tensor that is broadcast is a sum, and whole numbers show one lost term."""
@@ -223,6 +235,9 @@ class _Rows:
         for dtype in self.floats:
             positive = {f"{name} fill": Fill("ints", (1, 2)) for name in (*self.operands, GRADIENT)}
             yield self.row({f"{last} is": "outer axes"}, positive, dtype=dtype, shape=(1031, 5))
+            if dtype == "f32":
+                yield self.row({f"{last} is": "last axis"}, positive, dtype=dtype, shape=(3, 4099))
+                yield self.row({f"{first} is": "0-d"}, positive, dtype=dtype, shape=(3, 1031))
 
     def numbers(self) -> Iterator[Pick]:
         """Kernels keep a path for a Python number, and often one for each of a few values."""
@@ -276,11 +291,12 @@ class _Rows:
         others = itertools.cycle(self.operands[1:])
         for (own, other), name in zip(pairs, others):
             for form in forms if own in self.all and other in self.all else ():
-                kind = "large" if {own, other} <= {"i32", "i64"} else "signed"
+                kind = "large" if {own, other} <= {"i32", "i64", "f32"} and form == "full" else "signed"
                 pick = {f"{name} dtype": other, f"{name} is": form}
                 if self.op == "lerp":
                     pick = {"weight dtype": other, "weight is": "0-d"}
-                yield self.row(pick, self._any_option(), dtype=own, data=kind, shape=(3, 67))
+                layout = self.rng.choice(("contiguous", "contiguous", *_LAYOUTS[:2]))
+                yield self.row(pick, self._any_option(), dtype=own, data=kind, shape=(7, 147), layouts=layout)
         if len(self.operands) > 1 and len(forms) > 1 and self.floats:
             yield self.row({"input is": "0-d", **{f"{name} dtype": "f16" for name in self.operands[1:]}}, dtype="f32")
 

@@ -138,8 +138,8 @@ def sine_by_quadrants(call: Invocation, shape: Shape) -> Tensor:
 
 @algorithm("tanh")
 def tanh_by_continued_fraction(call: Invocation, shape: Shape) -> Tensor:
-    """Lambert's fraction near zero, and an exponential elsewhere."""
-    return _approximated(call, _tanh, lambda x, y: (1 - y) * (1 + y))
+    """Lambert's fraction near zero, and an exponential elsewhere. The slope is 1 / cosh(x)^2."""
+    return _approximated(call, _tanh, lambda x, y: x.cosh() ** -2)
 
 
 @algorithm("erf")
