@@ -95,7 +95,8 @@ def function(value: Callable[[Estimate], Estimate], slope: Callable[[Estimate, E
     def formula(x: Estimate) -> Estimate:
         def pullback(g: Estimate) -> Estimate:
             term = g * slope(x, result)
-            return term.widened(2 * ULPS["pow"] * x.precision.unit * term.value.abs().nan_to_num(0, 0, 0))
+            share = _ulps(x, ULPS["pow"]) + x.precision.lenient_unit  # its result may be rounded, and then squared
+            return term.widened(share * term.value.abs().nan_to_num(0, 0, 0))
 
         y = value(x.detach())
         result: Estimate = Estimate(y.value, y.error, y.precision, [(x, pullback)])
