@@ -14,6 +14,10 @@ print((x.rsqrt() != x.double().rsqrt().half()).sum().item(), "of 1000 results ar
 x = torch.tensor([1.0625], dtype=torch.bfloat16)
 print(x.pow(-2).item(), "should be", x.double().pow(-2).bfloat16().item())
 """,
+    "half-floor-division-rounds-twice": """
+a, b = torch.linspace(100, 300, 1000).half(), torch.full((1000,), 0.07).half()
+print((a // b != (a.double() // b.double()).half()).sum().item(), "of 1000 results are not the nearest half")
+""",
     "half-erf-loses-small-values": """
 x = torch.full((64,), 1e-8, dtype=torch.bfloat16)
 print(x.erf()[0].item(), "should be", x.float().erf()[0].item())

@@ -25,8 +25,9 @@ def _in_float32(name: str, when: Callable[..., object]) -> dict[str, Callable[[K
             if dtype not in HALVES or (target is not None and target.dtype != dtype):
                 return kernel(*args, **kwargs)
             wide = [each.float() if isinstance(each, Tensor) else each for each in args]
-            alpha = {"alpha": wide.pop() if len(wide) > 2 else kwargs["alpha"]} if name in ("add", "sub") else {}
-            result = getattr(torch, name)(*wide, **alpha).to(dtype)
+            options = {key: each for key, each in kwargs.items() if key != "out"}
+            options |= {"alpha": wide.pop()} if len(wide) > 2 else {}
+            result = getattr(torch, name)(*wide, **options).to(dtype)
             if target is None:
                 return result
             return (target if in_place or target.shape == result.shape else target.resize_(result.shape)).copy_(result)
@@ -44,11 +45,13 @@ def _always(*args: Any, **kwargs: Any) -> bool:
     return True
 
 
-#: In halves the CPU rounds alpha's product, and the steps of rsqrt and of some powers. Its erf loses small values.
+#: In halves the CPU rounds alpha's product, and the steps of rsqrt, floor division and some powers. Its erf loses
+#: small values.
 SIMULATED = Simulated(
     mended={
         **_in_float32("add", _scales),
         **_in_float32("sub", _scales),
+        **_in_float32("div", lambda *args, **kwargs: kwargs.get("rounding_mode") == "floor"),
         **_in_float32("pow", lambda input, exponent, **out: not isinstance(exponent, Tensor)),
         **_in_float32("rsqrt", _always),
         **_in_float32("erf", _always),

@@ -15,6 +15,7 @@ from opconform.operators.invoke import invoke, torch_function
 from opconform.operators.registry import get_reference
 
 _ARITHMETIC = ("add", "sub", "mul", "div", "pow", "lerp", "addcmul", "addcdiv")
+_FUNCTIONS = ("sqrt", "rsqrt", "reciprocal", "exp", "log", "sin", "cos", "erf", "tanh", "sigmoid")
 
 
 def _working(call: Invocation, *, promoted: bool = True) -> Arguments:
@@ -35,7 +36,7 @@ def _tensors(args: Arguments) -> list[Any]:
     ]
 
 
-@algorithm(*_ARITHMETIC, "neg", "abs", "clamp", "maximum", "minimum", integers=True)
+@algorithm(*_ARITHMETIC, *_FUNCTIONS, "neg", "abs", "clamp", "maximum", "minimum", integers=True)
 def elementwise_fused(call: Invocation, shape: Shape) -> Tensor:
     """Loads every operand as float32, and keeps the backward pass in float32 too, as a compiler's kernel does."""
     args = _working(call, promoted=False)
