@@ -134,7 +134,7 @@ def _dependent_axis(reference: Reference, operands: Operands, whole: Tensors) ->
     except Exception:  # torch refuses some very small calls
         return None
     for name, piece in results.items():
-        part = whole[name][block.results[name]].double()
+        part = whole[name][block.results.get(name, ())].double()
         if piece.shape != part.shape or not torch.allclose(piece.double(), part, equal_nan=True):
             axes = reference.operator.results[name].axes
             return (

@@ -29,7 +29,7 @@ class _Held(NamedTuple):
 
 def fetch_plain(backend: Backend, tensor: Tensor) -> Tensor:
     """Its values on the CPU, with no subclass and no sign still to be applied."""
-    values = backend.fetch(tensor)
+    values = backend.fetch(tensor.clone() if tensor._is_zerotensor() else tensor)  # autograd's zeros have no memory
     return values if type(values) is Tensor and not values.is_neg() else values.as_subclass(Tensor).resolve_neg()
 
 
