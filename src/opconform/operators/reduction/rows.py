@@ -133,7 +133,8 @@ class AlongSpace(Space):
             step = length // 3 + 1
         value, low, high = self.mark_for(pick)
         if info.lowest == 0 and min(value, low) < 0:  # the same order, without negative numbers
-            value, low, high = (each - int(min(value, low)) for each in (value, low, high))
+            least = int(min(value, low))
+            value, low, high = value - least, low - least, high - least
         if pick["dtype"] == "bool":
             value, low, high = (1, 0, 0) if value > high else (0, 1, 1)
         value = NON_FINITE_MARKS.get(data, value) if info.is_float else min(value, info.highest)
@@ -279,7 +280,7 @@ class LogSumExpSpace(AlongSpace):
 
 class OrderSpace(AlongSpace):
     copies = True
-    usual_lengths = (8, 64, 1000, 32000)
+    usual_lengths: Sequence[int] = (8, 64, 1000, 32000)
 
     def mark_for(self, pick: Pick) -> tuple[float, int, int]:
         """All on the side of zero on which a spare lane of zero would win."""
