@@ -21,7 +21,7 @@ def nll_loss(
 ) -> Any:
     lacks(weight is not None, "weights of classes")
     lacks(target.ndim == x.ndim, "target with the input's rank")
-    lacks(mx.any(target == ignore_index).item(), "ignore_index")
+    lacks(mx.any(target.astype(mx.int64) == ignore_index).item(), "ignore_index")
     return nn.losses.nll_loss(x, mx.stop_gradient(target), int(x.ndim > 1), reduction)
 
 
@@ -37,7 +37,7 @@ def cross_entropy(
 ) -> Any:
     lacks(weight is not None, "weights of classes")
     lacks(target.ndim == x.ndim, "cross entropy for probabilities that need not add up to 1")
-    lacks(mx.any(target == ignore_index).item(), "ignore_index")
+    lacks(mx.any(target.astype(mx.int64) == ignore_index).item(), "ignore_index")
     lacks(label_smoothing == 1, "label_smoothing of 1")
     return nn.losses.cross_entropy(x, mx.stop_gradient(target), None, int(x.ndim > 1), label_smoothing, reduction)
 

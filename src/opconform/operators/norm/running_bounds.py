@@ -56,6 +56,13 @@ class _Training(_Instances):
         updated = self.run.operator.updated(self.run.args)
         return super().errors() | {name: partial(self._running, tensor) for name, tensor in updated.items()}
 
+    def moment_errors(self, p: Precision) -> tuple[Tensor, Tensor]:
+        """Where halves are allowed, the sums behind the moments may be stored before they are divided."""
+        d_mean, d_variance = super().moment_errors(p)
+        if not p.lenient_unit:
+            return d_mean, d_variance
+        return d_mean + 2 * p.lenient_unit * self.mean_size, d_variance + 4 * p.lenient_unit * self.variance
+
     def _running(self, tensor: str, p: Precision) -> Tensor:
         d_mean, d_variance = self.moment_errors(p)
         if tensor == "running_mean":
