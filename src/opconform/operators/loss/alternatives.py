@@ -69,7 +69,7 @@ class _OnlineLogSumExp(torch.autograd.Function):
 
 @algorithm("cross_entropy")
 def cross_entropy_online(call: Invocation, shape: Shape) -> Tensor:
-    """One fused kernel with an online softmax, which takes each loss from the log-sum-exp and never forms log_softmax."""
+    """One fused kernel with an online softmax, which takes each loss from the log-sum-exp."""
     smoothing = max(call.label_smoothing, 0)
     if has_probabilities(call.args):
         x = by_class(working(call.input))

@@ -61,7 +61,7 @@ class LossReference(Reference):
         """Cuts the samples apart. A sum or a mean is added up over the blocks."""
         args, samples = operands.args, self._samples(operands.args)
         reduction = reduction_of(args)
-        adjust = partial(dict, **{WHOLE: self._terms.divisor_of(args)}) if reduction == "mean" else None
+        adjust: Any = partial(dict, **{WHOLE: self._terms.divisor_of(args)}) if reduction == "mean" else None
         for tile in cut(samples, max(each.numel() for each in operands.tensors.values()), BLOCK):
             regions = self._regions(operands, tile)
             is_cut = [part.stop - part.start < size for part, size in zip(tile, samples)]

@@ -44,7 +44,7 @@ class SquaredErrorTerms(Terms):
 
     @lazy
     def difference(self) -> Tensor:
-        return self.args["input"] - self.args["target"]
+        return self.args["input"].double() - self.args["target"].double()
 
     @lazy
     def _conversion(self) -> Tensor | float:

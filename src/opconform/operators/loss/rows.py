@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from opconform.cases.data import input_fill
 from opconform.cases.model import Arguments, Call, Fill, Shape
@@ -40,6 +40,13 @@ class LossSpace(Space):
         if len(shape) in (2, 3):
             layout = layout.replace("channels_last", "transposed")
         return super().laid_out(shape, layout, pick, name)
+
+    def _past_a_tile(self, rng: random.Random, count: int, sizes: Sequence[Pick]) -> Iterator[Pick]:
+        """Any options together, in each dtype and at sizes with whole tiles, where the generated rows are plain."""
+        for _, dtype, size in zip(range(count), itertools.cycle(COMMON), itertools.cycle(sizes)):
+            options = {name: rng.choice((each[0], *each)) for name, each in self.options.items()}
+            layouts = rng.choice(("contiguous", "contiguous", "channels_last", "strided", "cropped", "offset", "mixed"))
+            yield {**options, **size, "dtype": dtype, "layouts": layouts, "data": self.data[0], "frugal": True}
 
     def _one_layout(self, name: str, layout: str) -> Pick:
         return {f"{each} layout": layout if each == name else "contiguous" for each in (*self.tensors, GRADIENT)}
@@ -97,7 +104,8 @@ class ClassLossSpace(LossSpace):
     @staticmethod
     def _ignored(pick: Pick) -> int:
         classes = pick["classes"]
-        return {"first": 0, "last": classes - 1, "beyond": max(classes, 255)}.get(pick["ignored"], pick["ignored"])
+        named = {"first": 0, "last": classes - 1, "beyond": max(classes, 255)}
+        return named[pick["ignored"]] if pick["ignored"] in named else pick["ignored"]
 
     def dtype_of(self, name: str, pick: Pick) -> str:
         return "i64" if name == "target" and pick["targets"] != "probabilities" else pick["dtype"]
@@ -136,11 +144,17 @@ class ClassLossSpace(LossSpace):
         for reduction, weights, rank in itertools.product(REDUCTIONS, ("none", "positive"), (0, 2)):
             yield {"reduction": reduction, "weights": weights, "rank": rank, "targets": "all ignored"}
         yield {"rows": 259, "classes": 257, "targets": "anywhere", "weights": "none"}
+        sizes = ({"classes": 131}, {"rows": 131, "classes": 9}, {"classes": 1040, "rows": 3}, {"positions": 67})
+        yield from self._past_a_tile(rng, 84 if self.has_softmax else 48, sizes)
         yield from self._softmax_rows(rng) if self.has_softmax else ()
 
     def _softmax_rows(self, rng: random.Random) -> Iterator[Pick]:
         """Smoothing and probabilities each take another way, on which the other choices are tried again."""
-        ways = ({"smoothing": 0.1}, {"targets": "probabilities"}, {"targets": "probabilities", "smoothing": 0.5})
+        ways: tuple[Pick, ...] = (
+            {"smoothing": 0.1},
+            {"targets": "probabilities"},
+            {"targets": "probabilities", "smoothing": 0.5},
+        )
         for way, reduction, weights, rank in itertools.product(ways, REDUCTIONS, ("none", "positive"), (0, 2)):
             choices = {"dtype": rng.choice(("f32", *COMMON)), "classes": rng.choice((5, 19, 67, 130))}
             yield {**way, "reduction": reduction, "weights": weights, "rank": rank, **choices}
@@ -195,6 +209,7 @@ class ElementLossSpace(LossSpace):
         return None if "spike" in pick["data"] else super().fill("input", pick, args)
 
     def aimed(self, rng: random.Random) -> Iterator[Pick]:
+        yield from self._past_a_tile(rng, 48, ({"columns": 131}, {"rows": 37, "columns": 64}))
         bare = {"weight": "none", "pos_weight": "none"}
         # Reductions in one block, in two passes, and with more terms or a larger total than a half holds.
         for reduction, dtype, columns in itertools.product(REDUCTIONS, COMMON, (43, 1027)):

@@ -22,6 +22,8 @@ from opconform.operators.loss.declared import reduction_of
 
 #: Among a block's arguments, the `Divisor` of the whole call.
 WHOLE = "divisor of the whole"
+#: The most additions in a row that an allowed sum in half may take.
+HALF_RUN = 32
 
 
 class Divisor(NamedTuple):
@@ -57,8 +59,14 @@ class Arithmetic:
         return self.precision.tiny + self.precision.lenient_tiny
 
     def short_sum(self, terms: int, magnitude: Tensor, exact: Tensor) -> Tensor:
-        """The error of a sum that lies within one block."""
-        return replace(self.precision, blocks=1).sum_error(terms, magnitude, exact)
+        """The error of a sum over the classes, or of weights, which no block cuts.
+
+        Even where halves are allowed, it must be taken in short runs or in a tree. One long run would lose every
+        digit, and an allowance for that would excuse a softmax that is missing altogether.
+        """
+        strict = replace(self.precision, blocks=1, lenient_unit=0.0, half_overflows=False)
+        in_half = self.precision.lenient_unit * (2 + min(terms, HALF_RUN) / 2)
+        return strict.sum_error(terms, magnitude, exact) + in_half * magnitude
 
 
 class Terms:
@@ -148,7 +156,7 @@ class Terms:
         return self.run.gradient.abs() * self.share
 
     def gathered(self, name: str, a: Arithmetic, errors: Tensor, sizes: Tensor) -> Tensor:
-        """The error of a tensor's gradient, from those of its elements' uses. torch stores those, and then adds them."""
+        """A gradient's error, from those of its tensor's uses. torch stores each use's, and then adds them."""
         exact = self.run.results[name]
         if errors.shape == exact.shape:
             return errors

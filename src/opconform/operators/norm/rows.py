@@ -137,10 +137,10 @@ class RunningNormSpace(Space):
     def aimed(self, rng: random.Random) -> Iterator[Pick]:
         modes, ranks = self.options["mode"], self.options["rank"]
         # Each mode, rank, dtype and memory format has kernels of its own, which take whole vectors and then a tail.
-        images = {0: [()], 1: [(40,), (67,)], 2: [(8, 8), (7, 9)], 3: [(2, 4, 4), (3, 3, 5)]}
+        images: dict[int, list[Shape]] = {0: [()], 1: [(40,), (67,)], 2: [(8, 8), (7, 9)], 3: [(2, 4, 4), (3, 3, 5)]}
         for mode, rank, dtype, layouts in itertools.product(modes, ranks, DTYPES, MAIN_LAYOUTS):
             sizes = {"batch": rng.choice((1, 2, 4) if rank else (32, 37)), "channels": rng.choice((8, 19, 32, 67))}
-            choices = {"affine": rng.choice(("both", "both", "none")), "mixed dtypes": rng.random() < 0.4}
+            choices: Pick = {"affine": rng.choice(("both", "both", "none")), "mixed dtypes": rng.random() < 0.4}
             choices |= {"image": rng.choice(images[rank]), "momentum": rng.choice((0.1, 0.9))}
             yield {"mode": mode, "dtype": dtype, "layouts": layouts, **sizes, **choices}
         # Evaluation is another kernel throughout, so it gets the layouts and the long axes again.
@@ -154,6 +154,12 @@ class RunningNormSpace(Space):
         # Frozen layers and a first layer ask for some of the gradients only.
         for mode, layouts, _ in itertools.product(modes[:2], MAIN_LAYOUTS, range(4)):
             yield {"mode": mode, "layouts": layouts, "pass": "one gradient", "dtype": rng.choice(DTYPES)}
+        # Any options together, on layouts with gaps and at sizes with whole tiles.
+        larger = ({"positions": 131}, {"channels": 35, "positions": 16}, {"batch": 35}, {"positions": 1040})
+        for _, dtype, size in zip(range(36), itertools.cycle(DTYPES), itertools.cycle(larger)):
+            options = {name: rng.choice(each) for name, each in self.options.items()}
+            layouts = rng.choice(("channels_last.offset", "channel_slice", "cropped", "offset", "mixed", "transposed"))
+            yield {**options, **size, "dtype": dtype, "layouts": layouts, "frugal": True}
         # Planes that are split among blocks, whose moments are then merged. The mean is far from zero.
         for dtype, layouts in itertools.product(DTYPES, MAIN_LAYOUTS):
             yield {"batch": 2, "image": (47, 49), "dtype": dtype, "layouts": layouts, "data": "offset", "momentum": 1.0}
