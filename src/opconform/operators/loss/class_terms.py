@@ -148,11 +148,12 @@ class CrossEntropyTerms(NllTerms):
         """For elements of `l` of these sizes. A kernel may subtract the whole log-sum-exp, which it has rounded."""
         one = torch.ones((), dtype=torch.float64)
         # A class's share times its distance from the largest input adds up to no more than log(classes).
-        of_sum = a.short_sum(self.classes, one, one) + a.unit * (EXP + (1 + EXP_GROWTH) * math.log(self.classes))
-        of_log = a.unit * (LOG_FLOOR + LOG * self._log_of_sum)
+        of_terms = a.approximate(EXP) + a.approximate(1 + EXP_GROWTH) * math.log(self.classes)
+        of_sum = a.short_sum(self.classes, one, one) + of_terms
+        of_log = a.approximate(LOG_FLOOR, 0) + a.approximate(LOG) * self._log_of_sum
         # The largest input is itself a float, so the rounded log-sum-exp is no further off than that.
         shared = of_sum + of_log + torch.minimum(2 * a.unit * self._normaliser, 2 * self._log_of_sum + of_sum)
-        return sizes * (2 * a.unit + a.half) + (shared * (1 + a.half) + a.half_tiny / 2)
+        return sizes * (a.approximate(2) + a.half) + (shared * (1 + a.half) + a.half_tiny / 2)
 
     def loss_errors(self, a: Arithmetic) -> Tensor:
         if not self.is_dense:
@@ -198,10 +199,10 @@ class CrossEntropyTerms(NllTerms):
         own = self._log_gradient_error(a, DENSE_STEPS if self.is_dense else 2)
         total = self.q_size.sum(1, keepdim=True) * self.g
         d_total = own.sum(1, keepdim=True) + (a.short_sum(self.classes, total, total) if self.is_dense else 0)
-        d_log = self._log_error(a, self.log_sizes).add_(self.log_sizes, alpha=EXP_GROWTH * a.unit)
+        d_log = self._log_error(a, self.log_sizes).add_(self.log_sizes, alpha=a.approximate(EXP_GROWTH, 0))
         logs = self.logs.nan_to_num(-math.inf, neginf=-math.inf)
         p, most = logs.exp(), (logs + d_log).clamp_(max=0).exp_()
-        d_p = torch.maximum(most - p, p * d_log.clamp_(max=1)).add_(most, alpha=(EXP + 2) * a.unit)
+        d_p = torch.maximum(most - p, p * d_log.clamp_(max=1)).add_(most, alpha=a.approximate(EXP + 2, 3))
         # An exponential may be flushed to zero, and a fused kernel may store the gradient before it applies g.
         floor = (
             a.precision.smallest_normal * total + (a.half_tiny / 2 * self.g / (self.share or 1) + a.tiny) * self.counted
@@ -212,7 +213,9 @@ class CrossEntropyTerms(NllTerms):
         factor = self.w.abs() * self.g * (1 - self.smoothing)
         relative = math.expm1(DENSE_STEPS * (a.unit + a.half)) + self.divisor_error(a, stored=False)
         floor = (2 * a.half_tiny + 2 * a.tiny) * (1 + self.log_sizes * (1 + self.w.abs()))
-        return factor * (self._log_error(a, self.log_sizes) * (1 + relative) + self.log_sizes * relative) + floor
+        # A fused kernel may scale the input and the log-sum-exp apart, and subtract them last.
+        d_log = self._log_error(a, self.log_sizes) + 2 * a.unit * (2 * self._normaliser + self.log_sizes)
+        return factor * (d_log * (1 + relative) + self.log_sizes * relative) + floor
 
     def estimate(self, **args: Any) -> Estimate:
         q: Any = self.q

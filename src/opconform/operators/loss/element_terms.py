@@ -128,7 +128,8 @@ class BinaryTerms(Terms):
     def loss_errors(self, a: Arithmetic) -> Tensor:
         logarithm = self._log_size * self._factor_size
         # A fused kernel may take x * t from max(x, 0).
-        error = a.unit * (4 * self._size * (1 + self.t.abs()) + SIGMOID * (logarithm + self._factor_size))
+        error = 4 * a.unit * self._size * (1 + self.t.abs())
+        error += a.approximate(SIGMOID, 4) * (logarithm + self._factor_size)
         later = self.has_weight + (self.reduction != "none" or self.run.real["target"].dtype != self.run.dtype)
         if a.half:
             error += math.expm1(2 * a.half) * self._size * (1 - self.t).abs()
@@ -144,13 +145,13 @@ class BinaryTerms(Terms):
     def gradient_error(self, name: str, a: Arithmetic) -> Tensor:
         if name == "input":  # (p * t + 1 - t) * sigmoid(x) - p * t
             positive = (self.p * self.t).abs()
-            error = SIGMOID * a.unit * (self._factor_size + positive) + 2 * a.half_tiny * self._factor_size
+            error = a.approximate(SIGMOID, 4) * (self._factor_size + positive) + 2 * a.half_tiny * self._factor_size
             steps = 1 + 4 * self.has_positive
             error += math.expm1(steps * a.half) * finite(self.x.sigmoid()) * self._factor_size
             error += a.half * positive * self.has_positive
         else:  # logsigmoid(-x) - p * logsigmoid(x), which is -x where p is 1
             sizes = self._size + (1 + self.p.abs()) * (self._log_size + 1)
-            error = SIGMOID * a.unit * sizes + math.expm1(2 * a.half) * sizes * self.has_positive
+            error = a.approximate(SIGMOID, 4) * sizes + math.expm1(2 * a.half) * sizes * self.has_positive
         relative = math.expm1((2 + self.has_weight) * (a.unit + a.half)) + self.divisor_error(a, stored=False)
         error = error * (self.g * self.weight.abs() * (1 + relative)) + finite(self.run.results[name]).abs() * relative
         return error + (a.half_tiny + 2 * a.tiny) * (1 + self.weight.abs())

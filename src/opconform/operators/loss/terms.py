@@ -58,6 +58,10 @@ class Arithmetic:
     def tiny(self) -> float:
         return self.precision.tiny + self.precision.lenient_tiny
 
+    def approximate(self, roundings: Any, steps: int = 1) -> Any:
+        """The error of functions that are off by so many roundings. In an allowed half, each step is off by one."""
+        return roundings * self.precision.unit + steps * self.precision.lenient_unit
+
     def short_sum(self, terms: int, magnitude: Tensor, exact: Tensor) -> Tensor:
         """The error of a sum over the classes, or of weights, which no block cuts.
 
@@ -131,7 +135,7 @@ class Terms:
         value, terms, magnitude = self.divisor
         if self.reduction != "mean":
             return 0.0
-        error = 8 * a.unit  # a reciprocal, and a product
+        error = a.approximate(8, 2)  # a reciprocal, and a product
         if terms > 1:
             sizes = torch.tensor([magnitude, value], dtype=torch.float64)
             error += a.short_sum(terms, sizes[0], sizes[1]).item() * self.share
