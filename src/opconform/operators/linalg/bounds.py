@@ -131,7 +131,7 @@ class _Sum:
     @lazy
     def _running(self) -> Tensor:
         """What an accumulator comes to hold, even where the addend then cancels it."""
-        return self._unbiased if self.addend is None else self._unbiased + abs(self._added)
+        return self._unbiased if self.addend is None else self._unbiased + torch.as_tensor(self._added).abs()
 
     @lazy
     def _largest(self) -> list[float]:
@@ -210,7 +210,7 @@ class _Sum:
         exact, nan = self.exact, got.isnan()
         if not self.scale:
             run, scale = self.run, "beta" if self.is_addends else "alpha"
-            reached = ~run.changed(**{scale: 1})[self.name].isfinite()
+            reached = ~replace(run, args={**run.args, scale: 1}).results[self.name].isfinite()
             skipped = torch.zeros_like(exact) if self.addend is None else self.addend * self.product.beta
             exact = torch.where(reached & nan, math.nan, skipped)
         elif any(map(_has_subnormal, self.operands)):

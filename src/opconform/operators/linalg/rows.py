@@ -132,7 +132,7 @@ class ProductSpace(Space):
             matrices = [{"dtype": dtype} for dtype in COMMON_DTYPES]
             vectors = [{"dtype": rng.choice(COMMON_DTYPES), thin: 1} for thin in ("rows", "columns")]
             for pick in matrices[:2] if tensor == GRADIENT else matrices + vectors:
-                sizes = dict(zip(("rows", "terms", "columns"), rng.sample((16, 32, 40, 72), 3)))
+                sizes = dict(zip(("rows", "terms", "columns"), rng.sample((8, 16, 32, 40), 3)))
                 direction = "backward" if tensor == GRADIENT or pick["dtype"] != "bf16" else "forward"
                 yield self._with_layouts({**sizes, **pick, f"{tensor} layout": view, "pass": direction})
 
@@ -239,11 +239,10 @@ class LinearSpace(ProductSpace):
 
     def arguments(self, pick: Pick, rng: random.Random) -> Arguments:
         least = 3 if not 0 < pick["batch"] <= SMALL else 2 if not 0 < pick["rows"] <= SMALL else 1
-        rank, columns = max(pick["rank"], least), (pick["columns"],)
+        rank = max(pick["rank"], least)
         rank = rank if _takes_out(pick, rank, 2) else 2
         rows = (2, pick["batch"], pick["rows"])[4 - rank :]
-        if pick["bias"] == "no columns" and 0 < pick["columns"] <= SMALL:
-            columns = ()
+        columns = () if pick["bias"] == "no columns" and 0 < pick["columns"] <= SMALL else (pick["columns"],)
         # Above two axes, torch takes a bias with only one size other than 1 for a vector, and then refuses it.
         whole = (*rows, *columns) if rank < 3 or sum(size != 1 for size in (*rows, *columns)) > 1 else columns
         bias = {"vector": columns, "scalar": rng.choice(((), (1,))), "whole": whole}.get(pick["bias"])

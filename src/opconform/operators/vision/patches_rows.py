@@ -29,7 +29,8 @@ class PatchesSpace(Space):
     def arguments(self, pick: Pick, rng: random.Random) -> Arguments:
         kernel = along(pick["kernel"], 2, (1, 2, 3, 5), rng)
         if pick.get("frugal"):  # the columns are as many times larger than the image as the kernel has taps
-            kernel = [min(taps, 2) for taps in kernel]
+            is_huge = math.prod(abs(pick[name]) for name in self.extents) > 2**16
+            kernel = [min(kernel[0], 1 if is_huge else 2), min(kernel[1], 2)]
         stride = kernel if pick["stride"] == "kernel" else along(pick["stride"], 2, (1, 2, 3, 4), rng)
         padding, dilation = along(pick["padding"], 2, (0, 1, 2, 4), rng), along(pick["dilation"], 2, (1, 2, 3), rng)
         sizes = [pick[name] for name in self.spatial]
