@@ -127,6 +127,8 @@ class _Chain:
         reach = self._reach(root).nan_to_num_(0, math.inf)
         may_be_negative = (total < error) & (total != magnitude)
         reach.masked_fill_(~self.run.results[OUTPUT].isfinite(), 0)
+        if abs(self.power) == 0.5:  # `pow` gives minus infinity a square root, and `sqrt` does not
+            reach.masked_fill_(self._average(self.x.isneginf().double()) > 0, math.inf)
         # Where the sum's sign is in doubt, so is whether its root is a number.
         return reach.masked_fill_((may_be_negative & (total > -error)) | error.isinf(), math.inf)
 
