@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from cli_tools import opconform as command
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -15,16 +16,18 @@ from opconform.suites.targets import Selection, load_target
 
 
 def calls(captured):
-    return [parse_case(line).last for line in captured.cases]
+    """Without the arithmetic with which these tests prepare their inputs and their losses."""
+    every = [parse_case(line).last for line in captured.cases]
+    return [call for call in every if call.op not in ("mul", "pow", "sum", "copy_", "relu_")]
 
 
 def test_values_widen_one_line_with_its_count_and_module(tmp_path):
-    model = nn.Sequential(nn.Identity(), nn.Sequential(nn.MaxPool2d(2), nn.ReLU()))
+    model = nn.Sequential(nn.Identity(), nn.Sequential(nn.MaxPool2d(2), nn.ELU()))
     with opconform.capture(tmp_path / "a.cases") as captured:
         for scale in (1, 3.14, 2):
-            model(torch.linspace(-1, 1, 16).view(1, 1, 4, 4) * scale)
+            model(torch.linspace(-scale, scale, 16).view(1, 1, 4, 4)).atan()
     lines = (tmp_path / "a.cases").read_text().splitlines()
-    assert lines[0] == HEADER and "# Not covered: mul (3), relu (3)" in lines
+    assert lines[0] == HEADER and "# Not covered: elu (3), atan (3)" in lines
     assert lines[-1] == "max_pool2d(f32[1,1,4,4].uniform(-3.2,3.2), 2)  # 3 calls: Sequential.1.0"
     assert len(captured.cases) == 1
 
@@ -69,7 +72,7 @@ def test_autocast_gives_the_dtypes_that_ran():
         model(torch.randn(1, 2, 5, 5)).float().square().sum().backward()
     dtypes = {call.op: [tensor.dtype for tensor in call.tensors.values()] for call in calls(captured)}
     assert dtypes == {"conv2d": ["bf16"] * 3, "group_norm": ["bf16", "f32", "f32"]}
-    assert all(opconform.check(line, F).status.checked for line in captured.cases)
+    assert all(opconform.check(call.text, F).status.checked for call in calls(captured))
 
 
 @pytest.mark.parametrize(
@@ -133,9 +136,10 @@ def test_an_exception_leaves_the_cases_and_the_call_that_raised_as_a_comment(tmp
 
 def test_saved_tensors_replay_a_fault_that_depends_on_data_after_a_move(tmp_path):
     x = torch.arange(12).bfloat16().view(3, 4).t().requires_grad_()
+    doubled = x.detach() * 2
     with opconform.capture(tmp_path / "old" / "a.cases", save_tensors=True):
-        F.pad(x.detach() * 2, (1, 1))
-        F.pad(x, (1, 1)).backward(torch.ones(4, 5).bfloat16())
+        F.pad(doubled, (1, 1))
+        F.pad(x, (1, 1)).backward(torch.ones(4, 5, dtype=torch.bfloat16))
     folder = (tmp_path / "old").rename(tmp_path / "new")
     assert all(np.load(file, allow_pickle=False).dtype == np.float32 for file in (folder / "a.tensors").iterdir())
 
@@ -157,6 +161,32 @@ def test_only_its_own_file_is_replaced_and_not_by_a_failure_without_cases(tmp_pa
     with pytest.raises(ZeroDivisionError), opconform.capture(path):
         raise ZeroDivisionError
     assert [case.id for case, _ in read_cases(path)] == ["pad(f32[2].values(1), (1,0))"]
+
+
+@pytest.mark.parametrize("foreach", [False, True])
+def test_an_optimisers_step_is_recorded(foreach):
+    layer = nn.Linear(3, 2)
+    layer(torch.randn(4, 3)).sum().backward()
+    with opconform.capture() as captured:
+        torch.optim.AdamW(layer.parameters(), foreach=foreach).step()
+    assert {call.op for call in calls(captured)} >= {"mul_", "lerp_", "addcmul_", "sqrt", "addcdiv_"}
+    assert not captured.uncovered and "Not recorded" not in captured.summary()
+
+
+def test_autocast_leaves_the_operators_that_it_does_not_cast_as_they_were_written():
+    half, wide = torch.ones(2, 2, dtype=torch.bfloat16), torch.ones(2, 2)
+    with opconform.capture() as captured, torch.autocast("cpu", torch.bfloat16):
+        (half + wide) @ wide
+    dtypes = {call.op: [tensor.dtype for tensor in call.tensors.values()] for call in calls(captured)}
+    assert dtypes == {"add": ["bf16", "f32"], "matmul": ["bf16", "bf16"]}
+
+
+def test_the_verdict_on_a_capture_names_what_it_left_out(tmp_path):
+    x = torch.ones(3)
+    with opconform.capture(tmp_path / "a.cases"):
+        F.elu(x[1:].view(2, 1).mT.to(torch.float32) + 1).atan()
+    done = command(tmp_path, "run", "a.cases", "--backend", "cpu")
+    assert "conforms on 1 checked case. The captured program also ran what no case covers: elu, atan." in done.stdout
 
 
 def test_the_models_suite_has_each_family_forward_and_backward():

@@ -23,12 +23,14 @@ def ones(*shape):
 
 
 def kinds(captured):
-    return [(call.op, call.differentiated) for call in (parse_case(line).last for line in captured.cases)]
+    """Without the arithmetic with which these tests prepare their inputs and their losses."""
+    calls = [parse_case(line).last for line in captured.cases]
+    return [(call.op, call.differentiated) for call in calls if call.op not in ("mul", "sum")]
 
 
 @pytest.mark.parametrize("prepare", [torch.jit.script, lambda model: torch.jit.trace(model, torch.ones(1, 2, 4))])
 def test_torchscript_is_recorded_with_its_backward_and_computes_the_same(prepare):
-    layers = nn.Conv1d(2, 4, 1), nn.ReLU(inplace=True), nn.GroupNorm(2, 4), nn.Linear(4, 4)
+    layers = nn.Conv1d(2, 4, 1), nn.ELU(inplace=True), nn.GroupNorm(2, 4), nn.Softshrink()
     model, x = prepare(nn.Sequential(*layers)), torch.randn(1, 2, 4)
     with opconform.capture() as captured:
         (output := model(x)).sum().backward()
@@ -37,20 +39,20 @@ def test_torchscript_is_recorded_with_its_backward_and_computes_the_same(prepare
         *[("conv1d", ()), ("conv1d", ("weight", "bias"))],
         *[("group_norm", ()), ("group_norm", ("input", "weight", "bias"))],
     ]
-    assert captured.lines[0].endswith("# 1 call: Sequential") and captured.uncovered["relu"] == 1
+    assert captured.lines[0].endswith("# 1 call: Sequential") and captured.uncovered["elu"] == 1
 
 
 def test_vmap_gives_the_batched_call_that_ran():
     with opconform.capture() as captured:
         torch.vmap(F.conv1d)(ones(3, 1, 2, 4), ones(3, 1, 2, 1)).sum().backward()
     call = "conv1d(f32[1,6,4].values(1), f32[3,2,1].values(1), groups=3)"
-    assert captured.cases == [call, f"grad({call}, broadcast.values(1))"]
+    assert captured.cases[:2] == [call, f"grad({call}, broadcast.values(1))"]
 
 
 @pytest.mark.parametrize(
     ("run", "op"),
     [
-        (lambda x: F.lp_pool2d(x, 2, 2), "avg_pool2d"),
+        (lambda x: 2 / x, "reciprocal"),
         (lambda x: F.local_response_norm(x, 2), "avg_pool3d"),
         (lambda x: torch.stft(x.flatten(), 8, window=torch.ones(8), return_complex=True), "pad"),
         (lambda x: torch.native_group_norm(x, None, None, 1, 2, 16, 2, 1e-5), "group_norm"),
@@ -83,7 +85,7 @@ def test_the_real_tensors_are_saved_under_a_transform(tmp_path, transform):
     x = torch.randn(2, 3)
     with opconform.capture(tmp_path / "a.cases", save_tensors=True) as captured:
         transform(lambda x: F.pad(x * 2, (1, 1)).sum())(x)
-    saved = np.load(tmp_path / captured.cases[0].split("'")[1])
+    saved = np.load(tmp_path / next(line for line in captured.cases if line.startswith("pad")).split("'")[1])
     assert np.array_equal(saved, x * 2) and "Not recorded" not in captured.summary()
 
 
@@ -166,4 +168,5 @@ def test_on_the_simulated_npu_each_call_is_recorded_once():
         "print(*captured.lines, sep='\\n')\n"
     )
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert [line.partition("# ")[2] for line in done.stdout.splitlines()] == ["2 calls: Conv2d"] * 2, done.stderr
+    convolutions = [line for line in done.stdout.splitlines() if "conv2d(" in line]
+    assert [line.partition("# ")[2] for line in convolutions] == ["2 calls: Conv2d"] * 2, done.stderr

@@ -92,7 +92,7 @@ TESTS = """
             self.both(lambda x: F.avg_pool1d(x[0], 2), True)
 
         def test_no_counterpart(self):
-            self.both(lambda x: F.lp_pool2d(x, 2, 2))
+            self.both(lambda x: F.fractional_max_pool2d(x, 2, 2, _random_samples=torch.zeros(*x.shape[:2], 2, device=x.device)))
 
         def test_crash(self):
             self.both(lambda x: F.pixel_shuffle(x, 2))
@@ -149,7 +149,7 @@ def run(folder):
         ("no_kernel", "skipped", "no function group_norm"),
         ("no_kernel_hides_nothing", "failed", "absolute error"),
         ("no_backward", "skipped", "no backward"),
-        ("no_counterpart", "skipped", "lp_pool2d"),
+        ("no_counterpart", "skipped", "fractional_max_pool2d"),
         ("thread", "failed", "absolute error"),
         ("checkpoint", "passed", ""),
         ("recomputation", "failed", "x.grad"),

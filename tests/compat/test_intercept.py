@@ -76,7 +76,7 @@ def test_a_spelling_is_the_same_as_its_operator(op, spelling):
 
 
 def test_other_calls_are_not_recognised():
-    assert recognise(torch.add, (x, x)) is None
+    assert recognise(torch.atan2, (x, x)) is None
     assert recognise(np.pad, (x, (1, 1))) is None
     assert recognise(F.conv2d, (x,)) is None
     assert recognise(F.pad, ("text", (1, 1))) is None

@@ -309,7 +309,7 @@ def test_a_declared_operator_is_captured_under_its_torch_name(tmp_path):
     x = torch.ones(2, 3, 4).permute(2, 0, 1)
     with opconform.capture(tmp_path / "model.cases"):
         torch.atan(x, out=torch.empty(4, 2, 3))
-        F.group_norm(torch.ones(2, 4, 3).half(), 2, torch.ones(4))
+        F.group_norm(torch.ones(2, 4, 3, dtype=torch.half), 2, torch.ones(4))
     assert [case.id for case, _ in read_cases(tmp_path / "model.cases")] == [
         "arctangent(f32[4,2,3].permuted(1,2,0).values(1), out=f32[4,2,3])",
         "group_norm(f16[2,4,3].values(1), 2, f32[4].values(1))",

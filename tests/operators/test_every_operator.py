@@ -189,18 +189,23 @@ def test_a_fault_is_caught_and_its_script_shows_it(op, tmp_path, monkeypatch):
     assert try_script(backend, SETTINGS, source) == "passed"
 
 
-#: They model a vendor's own operators.
-VENDORS = ("simulator/", "backends/npu.py", "backends/ascend.py")
+#: They model a vendor's own operators, or follow torch's functions through a formula, a test or a pasted line.
+EXEMPT = (
+    *("simulator/", "backends/npu.py", "backends/ascend.py"),
+    *("numerics/estimate.py", "numerics/formulas.py", "numerics/activation.py"),
+    *("compat/strict/", "intercept/uncovered.py", "language/pasted.py"),
+)
+#: Names of operators that the core uses in another sense.
+HOMONYMS = {"any", "where", "mean", "linear"}
 
 
 def test_code_outside_the_families_names_no_operator():
     root, named = Path(opconform.__file__).parent, []
     parameters = {name for operator in BUILT_IN.values() for name in operator.params if "_" in name}
-    # Steps follows torch's functions, some of which are operators too, and a family's name may be an operator's.
-    words = (set(BUILT_IN) | parameters) - {operator.family for operator in BUILT_IN.values()}
+    words = (set(BUILT_IN) | parameters) - HOMONYMS - {operator.family for operator in BUILT_IN.values()}
     for path in root.rglob("*.py"):
         place = path.relative_to(root)
-        if (place.parts[0] == "operators" and len(place.parts) > 2) or place.as_posix().startswith(VENDORS):
+        if (place.parts[0] == "operators" and len(place.parts) > 2) or place.as_posix().startswith(EXEMPT):
             continue
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.Constant) and node.value in words:
