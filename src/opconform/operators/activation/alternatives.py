@@ -150,10 +150,9 @@ def softplus_without_overflow(call: Invocation, shape: Shape) -> Tensor:
 
 @algorithm("softplus")
 def softplus_by_autograd(call: Invocation, shape: Shape) -> Tensor:
-    """log1p(exp(beta * x)) / beta, differentiated step by step."""
+    """-logsigmoid(-beta * x) / beta, differentiated step by step."""
     x = working(call.input)
-    is_linear = x * call.beta > call.threshold
-    return x.where(is_linear, (x.masked_fill(is_linear, 0) * call.beta).exp().log1p() / call.beta)
+    return x.where(x * call.beta > call.threshold, -F.logsigmoid(x * -call.beta) / call.beta)
 
 
 @algorithm("hardswish")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -140,6 +141,18 @@ class Gelu(Curve):
     def steps(self, input: Estimate, args: Arguments) -> Estimate:
         return input.gelu(args["approximate"])
 
+    def second_bounds(self, run: Evaluation, directions: Tensors, exact: Tensors) -> Bounds:
+        """torch takes the powers of `x` in the input's dtype."""
+        overflows = run.args["input"].abs() ** 3 > torch.finfo(run.dtype).max
+
+        def unless_overflow(each: Expected) -> Expected:
+            def nearest(got: Tensor, _: Precision) -> Expected:
+                return Expected(torch.where(overflows & got.isnan(), math.nan, each.exact), each.error)
+
+            return replace(each, otherwise=nearest)
+
+        return {name: unless_overflow(each) for name, each in super().second_bounds(run, directions, exact).items()}
+
 
 def _sigmoid_error(z: Tensor, p: Precision) -> Tensor:
     """Relative, for `1 / (1 + exp(-z))` or `exp(z) / (1 + exp(z))`."""
@@ -237,3 +250,14 @@ class Softplus(Curve):
     def steps(self, input: Estimate, args: Arguments) -> Estimate:
         is_linear = input.value * args["beta"] > args["threshold"]
         return input.where(is_linear, (input.where(~is_linear, 0) * args["beta"]).exp().log1p() / args["beta"])
+
+    def second_bounds(self, run: Evaluation, directions: Tensors, exact: Tensors) -> Bounds:
+        """The curvature `s * (1 - s)` cancels in one tail, and it is the kernel's choice in which."""
+        bounds, name = super().second_bounds(run, directions, exact), second_name("input")
+        in_steps, size = bounds[name].error, (run.gradient * directions["input"] * run.args["beta"]).abs()
+        assert in_steps is not None
+
+        def error(p: Precision) -> Bound:
+            return in_steps(p) + size * (units(p, 2 * ULPS["exp"] + DIVISION, 0) + 2 * p.half_unit)
+
+        return bounds | {name: Expected(exact[name], error)}

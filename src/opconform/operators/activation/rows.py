@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from functools import cache
 
 from opconform.cases.data import input_fill
-from opconform.cases.model import Arguments, Fill
+from opconform.cases.model import Arguments, Fill, Shape
 from opconform.cases.vocabulary import DTYPES, HALVES
 from opconform.declaration.operator import Operator
 from opconform.operators.activation.spec import LOG_SOFTMAX, POINTWISE, SOFTMAX
@@ -78,7 +78,7 @@ class PointwiseSpace(DeclaredSpace):
                 gradient = rng.choice((layout, layout, "contiguous"))
                 layouts = {"input layout": layout, "gradient layout": gradient, "layouts": None}
                 yield {**kernel, **layouts, "shape": rng.choice(((2, 19, 5, 23), (1, 8, 17, 33), (3, 16, 4, 24)))}
-            for data, direction in itertools.product(self.data[:3] + self.data[4:], ("backward", "forward")):
+            for data, direction in itertools.product(self.data, ("backward", "forward")):
                 yield {**kernel, "data": data, "pass": direction, "shape": (rng.choice((331, 523, 1100)),)}
             yield {**kernel, "shape": (33, 1024)}
         for dtype, variant in itertools.product(HALVES, self.variants):  # more elements than 16 bits count
@@ -114,6 +114,7 @@ class SoftmaxSpace(DeclaredSpace):
     def aimed(self, rng: random.Random) -> Iterator[Pick]:
         """The last dimension and the others have kernels apart, and each changes its method with the row's length."""
         data = itertools.cycle(("below zero", "signed", "masked", "peaked", "positive"))
+        shape: Shape
         for dtype in COMMON_DTYPES:
             for classes in (3, 17, 33, 65, 100, 129, 257, 520, 1025, 2048, 2049, 4097, 8200):
                 yield {"dtype": dtype, "data": next(data), "shape": (3, classes), "dim": -1}
