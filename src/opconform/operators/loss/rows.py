@@ -144,8 +144,8 @@ class ClassLossSpace(LossSpace):
         for reduction, weights, rank in itertools.product(REDUCTIONS, ("none", "positive"), (0, 2)):
             yield {"reduction": reduction, "weights": weights, "rank": rank, "targets": "all ignored"}
         yield {"rows": 259, "classes": 257, "targets": "anywhere", "weights": "none"}
-        sizes = ({"classes": 131}, {"rows": 131, "classes": 9}, {"classes": 1040, "rows": 3}, {"positions": 67})
-        yield from self._past_a_tile(rng, 84 if self.has_softmax else 48, sizes)
+        larger = ({"classes": 131}, {"rows": 131, "classes": 9}, {"classes": 1040, "rows": 3}, {"positions": 67})
+        yield from self._past_a_tile(rng, 84 if self.has_softmax else 48, larger)
         yield from self._softmax_rows(rng) if self.has_softmax else ()
 
     def _softmax_rows(self, rng: random.Random) -> Iterator[Pick]:
