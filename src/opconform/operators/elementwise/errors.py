@@ -145,6 +145,8 @@ class Errors:
         total = replace(self._args.forward(allowed), unit=steps.unit, tiny=steps.tiny)
         size, finite = term.value.nan_to_num(0, 0, 0).abs().sum_to_size(exact.shape), exact.nan_to_num(0, 0, 0)
         error = total.unless_overflow(error.sum_to_size(exact.shape) + total.sum_error(count, size, finite), size)
+        if (is_nan := exact.isnan()).any():  # an infinite factor that the terms share may be applied after the sum
+            error = error.masked_fill(is_nan & (term.value.isinf().sum_to_size(exact.shape) > 0), math.inf)
         tensor = self._args.given.get(differentiated_by(name))
         if tensor is not None and set(self._stored()) != {tensor.dtype}:  # the sum is rounded, and then cast
             error = error + (steps.unit + steps.lenient_unit) * (finite.abs() + error) + steps.lenient_tiny

@@ -147,7 +147,7 @@ def selection(select: Callable[..., Tensor]) -> Formula:
     def formula(*operands: Estimate | None) -> Estimate:
         tracked = [each for each in operands if each is not None and each.is_tracked]
         with torch.enable_grad():
-            leaves = [each and each.value.detach().requires_grad_(each.is_tracked) for each in operands]
+            leaves = [None if x is None else x.value.detach().requires_grad_(x.is_tracked) for x in operands]
             value = select(*leaves)
             shares = torch.autograd.grad(
                 value.sum(), [each for each in leaves if each is not None and each.requires_grad]
