@@ -159,7 +159,8 @@ class LogSumExp(Slices):
         total = self.total(terms)
         moved = self.total(finite((below * (1 - step)).exp_() - terms)) + self.count * tiny
         relative = (moved + p.sum_error(self.count, total, total)) / total + 2 * step + 4 * p.unit
-        error = -torch.log1p(-relative.clamp(max=1)) + (step + 2 * p.unit) * total.log() + p.unit * (8 + self.y.abs())
+        error = -torch.log1p(-relative.clamp(max=1)) + (step + 2 * p.unit) * total.log()
+        error = error + p.unit * (8 + 4 * self.y.abs())  # a kernel may work in base 2 from the input to the result
         return unbounded(error, total * (1 + relative) > top).where(self.y.isfinite(), 0)
 
     def gradient(self, p: Precision) -> Tensor:
