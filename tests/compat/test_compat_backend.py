@@ -92,7 +92,7 @@ TESTS = """
             self.both(lambda x: F.avg_pool1d(x[0], 2), True)
 
         def test_no_counterpart(self):
-            self.both(lambda x: F.fractional_max_pool2d(x, 2, 2, _random_samples=torch.zeros(*x.shape[:2], 2, device=x.device)))
+            self.both(lambda x: F.fractional_max_pool2d(x, 2, 2, _random_samples=x.new_zeros(*x.shape[:2], 2)))
 
         def test_crash(self):
             self.both(lambda x: F.pixel_shuffle(x, 2))
