@@ -33,6 +33,8 @@ TENSOR_LAYOUTS = (*LAYOUTS, "permuted", "padded", "npu")
 JOINT_LAYOUTS = ("contiguous", "channels_last", "mixed", "any", "blocked")
 _FORMATS = ("nc1hwc0", "fractal_z", "nhwc", "fractal_nz", "nchw", "nd")
 _VOLUME_FORMATS = ("ndc1hwc0", "fractal_z_3d", "ndhwc", "fractal_nz", "ncdhw", "nd")
+#: What `out` held must not matter, not even where a kernel multiplies it by zero.
+_STALE = Fill("values", (float("nan"),))
 FORMAT_COUNT = len(_FORMATS)
 
 
@@ -162,7 +164,8 @@ class Space:
         if pick.get("out layout"):
             dtype, shape, *_ = operator.result_specs(operator.bind((), args))[OUTPUT]
             layout, strides = self.laid_out(shape or (), pick["out layout"], pick, OUT)
-            args[OUT] = _writable(TensorSpec(dtype, shape or (), layout, None, strides))
+            stale = _STALE if DTYPES[dtype].has_gradient and pick.get("stale out", pick["salt"] % 2) else None
+            args[OUT] = _writable(TensorSpec(dtype, shape or (), layout, stale, strides))
         elif pick["pass"] != "forward" and DTYPES[pick["dtype"]].has_gradient:
             return make_call(self.op, args, grad=self._grad(args, layouts, pick, rng), repeat=repeat)
         return make_call(self.op, args, repeat=repeat)

@@ -95,6 +95,7 @@ class ProductSpace(Space):
         yield from self._views(rng)
         yield from self._special_values(rng)
         yield from self._destinations(rng)
+        yield from self._long_axes()
         for pick in cover({"dtype": COMMON_DTYPES, **self.options}, 1, rng):
             yield {**pick, "terms": 0}
         for dtype, terms in (("i32", 5), ("i64", 5), ("i64", 37)):
@@ -145,6 +146,22 @@ class ProductSpace(Space):
         }
         for pick in cover(axes, 2, rng):
             yield {**pick, "rows": rng.choice((1, 19, 35)), "terms": rng.choice((19, 37, 70)), "columns": 21}
+
+    def _long_axes(self) -> Iterator[Pick]:
+        """A long sum beside whole tiles; and a long axis beside a thin one, with each tensor strided in turn."""
+        for dtype in COMMON_DTYPES[:2]:
+            yield {
+                "batch": 1,
+                "rows": 17,
+                "terms": 2**15 + 3,
+                "columns": 16,
+                "dtype": dtype,
+                "data": "whole",
+                "pass": "forward",
+            }
+        thin = (("rows", "columns"), ("columns", "rows"))
+        for (long, short), tensor in itertools.product(thin, (*self.operator.factors, GRADIENT)):
+            yield self._with_layouts({"batch": 1, long: 8211, short: 1, "terms": 3, f"{tensor} layout": "strided"})
 
     def _destinations(self, rng: random.Random) -> Iterator[Pick]:
         """A split sum adds into its destination, and a transposed destination swaps the factors."""
@@ -230,6 +247,8 @@ class AddSpace(ProductSpace):
         for pick in cover(axes, 2, rng):
             ignored = {"beta": 0, "alpha": rng.choice((1, 0.125)), "addend data": (math.nan, math.inf, 1)}
             yield {**self._sized(pick["kernel"], rng), **pick, **ignored}
+        for dtype, sizes in itertools.product(COMMON_DTYPES, ({}, self._sized("tails", rng))):
+            yield {**sizes, "dtype": dtype, "beta": 0, "out layout": "contiguous", "stale out": True}
 
 
 class LinearSpace(ProductSpace):
