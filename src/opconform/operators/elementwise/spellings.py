@@ -114,4 +114,4 @@ def _table() -> dict[str, Translate]:
 
 #: `2 / x` is a reciprocal and a product, each with a rounding of its own.
 _COMPOSITES = ("__rdiv__", "__rtruediv__")
-SPELLINGS = Spellings(r"^(rsub|floor_divide|true_divide|clamp_m(in|ax))_?$", native=_table(), composites=_COMPOSITES)
+SPELLINGS = Spellings(native=_table(), composites=_COMPOSITES)
