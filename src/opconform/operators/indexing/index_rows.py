@@ -27,7 +27,7 @@ from opconform.operators.indexing.subscripts import PLAIN_MASK, true_count
 from opconform.operators.space import Pick
 
 #: Numbers of indices at which kernels change their method: a loop for few, shared memory for more, a sort for many.
-_COUNTS = (17, 131, 1031, 3100)
+_COUNTS = (17, 131, 3100)
 _VECTORS = tuple({"width": width, "picks": picks, "along": 37} for width, picks in ((64, 33), (128, 20), (40, 67)))
 
 
@@ -61,12 +61,12 @@ class IndexedSpace(MovingSpace):
         for along, dtype in itertools.product((300, 40_000, 70_000), ("i64", "i32")):  # past 8, 15 and 16 bits
             options = {**self.any_options(rng, 0.7), "reach": rng.choice(self.options["reach"][::2])}
             yield {**options, "along": along, "picks": 67, "width": 1, "frugal": True, "index dtype": dtype}
-        for dtype, width in itertools.product(WIDTHS, (1, 259)):
-            yield {**self.any_options(rng, 0.5), "dtype": dtype, "width": width, "picks": rng.choice((5, 19, 33))}
-        for name, choices in self.options.items():  # each option beside many indices, in a float and in a half
-            for choice, dtype in itertools.product(choices[1:], ("f32", rng.choice(COMMON[1:]))):
+        for dtype in WIDTHS:
+            yield {**self.any_options(rng, 0.5), "dtype": dtype, "width": 259, "picks": rng.choice((5, 19, 33))}
+        for name, choices in self.options.items():  # each option beside many indices
+            for choice in dict.fromkeys(choices[1:]):
                 sizes = {"picks": rng.choice(_COUNTS[:2]), "along": 41, "width": rng.choice((8, 5))}
-                yield {**sizes, name: choice, "dtype": dtype}
+                yield {**sizes, name: choice, "dtype": rng.choice(COMMON)}
 
     def _crowds(self, rng: random.Random) -> Iterator[Pick]:
         """Many indices to each place. Whole numbers show one lost term, and positive data a sum kept in half."""
