@@ -53,9 +53,11 @@ class WithoutImage(Designer):
     def written_layouts(self) -> Iterator[Case]:
         """A kernel that works in place on a dense copy may forget to copy the result back."""
         first, *others = (*self.space.tensors, GRADIENT)
-        for layout in ("transposed", "strided", "channels_last", "offset", "cropped", "permuted"):
+        rows = [(layout, "f32") for layout in ("transposed", "strided", "channels_last", "cropped", "permuted")]
+        rows += [("offset", dtype) for dtype in (*self.space.dtypes, *self.space.optional_dtypes)]  # within a word
+        for layout, dtype in rows:
             layouts = {f"{first} layout": layout, **{f"{name} layout": "contiguous" for name in others}}
-            yield self._case({**self._ordinary(), **self.space.sensitive, **layouts, "layouts": None})
+            yield self._case({**self._ordinary(), **self.space.sensitive, **layouts, "layouts": None, "dtype": dtype})
 
     def usual_sizes(self) -> Iterator[Case]:
         """The sizes of real models, which have kernels of their own, in each common dtype."""

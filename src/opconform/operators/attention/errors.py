@@ -20,7 +20,7 @@ from opconform.numerics.evaluation import Tensors
 from opconform.numerics.lazy import lazy
 from opconform.numerics.precision import Precision, rounding_of
 from opconform.operators.attention.spec import KEY, MASK, QUERY, VALUE
-from opconform.operators.attention.tiles import Tile, Tiling
+from opconform.operators.attention.tiles import ScoreTile, Tiling
 
 #: Roundings of random sign pass this many times the root of their squared limits less than once in 10^8 sums.
 DEVIATIONS = 6
@@ -61,7 +61,7 @@ class Factor(NamedTuple):
 
 
 class TileErrors:
-    def __init__(self, tile: Tile, precision: Precision, *, scattered: bool) -> None:
+    def __init__(self, tile: ScoreTile, precision: Precision, *, scattered: bool) -> None:
         self.tile, self.precision, self.scattered = tile, precision, scattered
         self.unit = precision.unit + precision.lenient_unit
         self.half_unit, self.half_tiny = rounding_of(precision.half) if precision.half else (0.0, 0.0)

@@ -11,7 +11,7 @@ from opconform.cases.names import OUTPUT
 from opconform.numerics.expected import Expected
 from opconform.numerics.precision import Precision
 from opconform.operators.attention.spec import KEY, MASK, QUERY, VALUE
-from opconform.operators.attention.tiles import Tile, Tiling
+from opconform.operators.attention.tiles import ScoreTile, Tiling
 
 #: No kernel may skip a key with this probability.
 _NOTABLE = 2.0**-14
@@ -38,7 +38,7 @@ class Taint:
             self._forward(tile)
             self._backward(tile, [name for name in names if name != OUTPUT])
 
-    def _in_scores(self, tile: Tile, marks: dict[str, Tensor]) -> Tensor:
+    def _in_scores(self, tile: ScoreTile, marks: dict[str, Tensor]) -> Tensor:
         found = torch.zeros_like(tile.scores, dtype=torch.bool)
         for name in marks.keys() & {QUERY, KEY, MASK}:
             part = tile.part(name, marks[name])
@@ -46,7 +46,7 @@ class Taint:
             found |= part.mT if name == KEY else part
         return found
 
-    def _forward(self, tile: Tile) -> None:
+    def _forward(self, tile: ScoreTile) -> None:
         visible, flawed = tile.scores > -math.inf, self._in_scores(tile, self._flaws)
         must = (self._in_scores(tile, self._nans) & visible).any(-1, keepdim=True)
         may = flawed.any(-1, keepdim=True)
@@ -58,7 +58,7 @@ class Taint:
         for total, marks in ((self._must, must), (self._may, may | must), (self._free, free)):
             tile.add(OUTPUT, total[OUTPUT], marks.expand_as(tile.output).double())
 
-    def _backward(self, tile: Tile, names: list[str]) -> None:
+    def _backward(self, tile: ScoreTile, names: list[str]) -> None:
         """A head with a flaw may have any gradients, but a flawed incoming gradient must reach that of the values."""
         if not names:
             return

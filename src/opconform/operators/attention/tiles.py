@@ -55,15 +55,15 @@ class Tiling:
         ]
 
     @lazy
-    def _only(self) -> Tile:
-        return Tile(self, self._regions[0])
+    def _only(self) -> ScoreTile:
+        return ScoreTile(self, self._regions[0])
 
-    def __iter__(self) -> Iterator[Tile]:
+    def __iter__(self) -> Iterator[ScoreTile]:
         """A small call keeps its one tile, for the bounds to use again."""
-        return iter([self._only]) if len(self._regions) == 1 else (Tile(self, each) for each in self._regions)
+        return iter([self._only]) if len(self._regions) == 1 else (ScoreTile(self, each) for each in self._regions)
 
 
-class Tile:
+class ScoreTile:
     """The steps of both passes. Its keys may end where the last of its rows stops seeing them."""
 
     def __init__(self, tiling: Tiling, region: Region) -> None:

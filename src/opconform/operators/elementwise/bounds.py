@@ -12,7 +12,7 @@ from torch import Tensor
 from opconform.cases.model import Arguments
 from opconform.numerics.estimate import Estimate
 from opconform.operators.elementwise import answers, formulas
-from opconform.operators.elementwise.errors import Rule
+from opconform.operators.elementwise.errors import ErrorRule
 from opconform.operators.elementwise.reference import ElementwiseReference
 from opconform.operators.elementwise.spec import OPERATORS
 from opconform.tensors.values import TORCH_DTYPES
@@ -38,9 +38,9 @@ def _is_minus_zero(x: Tensor) -> Tensor:
     return (x == 0) & x.signbit()
 
 
-def _elementary(name: str) -> Rule:
+def _elementary(name: str) -> ErrorRule:
     formula = formulas.function(getattr(Estimate, name), _SLOPES[name])
-    return Rule(formula, is_unsure=_is_minus_zero if name in ("sqrt", "rsqrt") else None)
+    return ErrorRule(formula, is_unsure=_is_minus_zero if name in ("sqrt", "rsqrt") else None)
 
 
 def _has_no_real_power(x: Tensor, e: Tensor) -> Tensor:
@@ -50,27 +50,27 @@ def _has_no_real_power(x: Tensor, e: Tensor) -> Tensor:
 
 #: An operator that is not named gives booleans or integers, and is exact.
 RULES = {
-    "add": Rule(formulas.add, has_steps=True),
-    "sub": Rule(lambda a, b, alpha: formulas.add(a, -b, alpha), has_steps=True),
-    "mul": Rule(Estimate.mul, kept_wide=("other",)),
-    "div": Rule(lambda a, b, mode: formulas.divide(a, b), kept_wide=("other",)),
-    "pow": Rule(formulas.power, uses_own_dtypes=True, also_right=answers.root, is_unsure=_has_no_real_power),
-    "lerp": Rule(
+    "add": ErrorRule(formulas.add, has_steps=True),
+    "sub": ErrorRule(lambda a, b, alpha: formulas.add(a, -b, alpha), has_steps=True),
+    "mul": ErrorRule(Estimate.mul, kept_wide=("other",)),
+    "div": ErrorRule(lambda a, b, mode: formulas.divide(a, b), kept_wide=("other",)),
+    "pow": ErrorRule(formulas.power, uses_own_dtypes=True, also_right=answers.root, is_unsure=_has_no_real_power),
+    "lerp": ErrorRule(
         formulas.lerp, has_steps=True, kept_wide=("weight",), uses_own_dtypes=True, also_right=answers.interpolated
     ),
-    "addcmul": Rule(formulas.addcmul, has_steps=True, kept_wide=("value",), uses_own_dtypes=True),
-    "addcdiv": Rule(formulas.addcdiv, has_steps=True, kept_wide=("value",), uses_own_dtypes=True),
+    "addcmul": ErrorRule(formulas.addcmul, has_steps=True, kept_wide=("value",), uses_own_dtypes=True),
+    "addcdiv": ErrorRule(formulas.addcdiv, has_steps=True, kept_wide=("value",), uses_own_dtypes=True),
     **{name: _elementary(name) for name in _SLOPES},
-    **{name: Rule(formulas.selection(getattr(torch, name)), is_exact=True) for name in _SELECTIONS},
+    **{name: ErrorRule(formulas.selection(getattr(torch, name)), is_exact=True) for name in _SELECTIONS},
 }
 _ROUNDED = {
-    "trunc": Rule(kept_wide=("other",), also_right=answers.truncated),
-    "floor": Rule(kept_wide=("other",), also_right=answers.floored),
+    "trunc": ErrorRule(kept_wide=("other",), also_right=answers.truncated),
+    "floor": ErrorRule(kept_wide=("other",), also_right=answers.floored),
 }
 
 
 class DivisionReference(ElementwiseReference):
-    def rule(self, args: Arguments) -> Rule:
+    def rule(self, args: Arguments) -> ErrorRule:
         return _ROUNDED.get(args["rounding_mode"]) or super().rule(args)
 
     def _invoke(self, operator: Any, args: Arguments) -> Tensor:
@@ -83,6 +83,8 @@ class DivisionReference(ElementwiseReference):
 
 
 REFERENCES = [
-    (DivisionReference if "rounding_mode" in each.params else ElementwiseReference)(each, RULES.get(each.name, Rule()))
+    (DivisionReference if "rounding_mode" in each.params else ElementwiseReference)(
+        each, RULES.get(each.name, ErrorRule())
+    )
     for each in OPERATORS
 ]

@@ -24,7 +24,7 @@ SECOND_SLACK = 4
 
 
 @dataclass(frozen=True)
-class Rule:
+class ErrorRule:
     """What is right for one operator in floating point. Without a `formula`, results and gradients are exact."""
 
     #: Takes an `Estimate` of each operand, and of `alpha` or `value`.
@@ -69,7 +69,7 @@ def _wide(value: Any) -> Tensor:
 
 
 class Errors:
-    def __init__(self, rule: Rule, run: Evaluation, args: Promoted, directions: Tensors) -> None:
+    def __init__(self, rule: ErrorRule, run: Evaluation, args: Promoted, directions: Tensors) -> None:
         self._rule, self._run, self._args, self._directions = rule, run, args, directions
         self._values = {name: _wide(each) for name, each in run.args.items() if not isinstance(each, str | None)}
         self._terms: dict[Precision, dict[str, Estimate]] = {}

@@ -19,7 +19,7 @@ from opconform.numerics.compare import same_values
 from opconform.numerics.evaluation import Evaluation, Operands, Tensors
 from opconform.numerics.expected import Bounds, Expected
 from opconform.numerics.precision import HALVES, Precision
-from opconform.operators.elementwise.errors import Errors, Promoted, Rule
+from opconform.operators.elementwise.errors import ErrorRule, Errors, Promoted
 from opconform.operators.elementwise.spec import Elementwise
 from opconform.operators.invoke import invoke, torch_function
 from opconform.operators.reference import Reference
@@ -31,11 +31,11 @@ class ElementwiseReference(Reference):
     is_linear = False
     judges_non_finite = True
 
-    def __init__(self, operator: Elementwise, rule: Rule) -> None:
+    def __init__(self, operator: Elementwise, rule: ErrorRule) -> None:
         super().__init__(operator)
         self._rule = rule
 
-    def rule(self, args: Arguments) -> Rule:
+    def rule(self, args: Arguments) -> ErrorRule:
         return self._rule
 
     def check(self, operands: Operands) -> None:

@@ -89,7 +89,7 @@ class GatherReference(Copies):
         return super().compute({**with_wide_index(args), "sparse_grad": False})
 
 
-class Promoted(Copies):
+class PromotedCopy(Copies):
     """Its tensors of values are cast to one dtype first."""
 
     @property
@@ -141,7 +141,7 @@ _KINDS: dict[str, type[Copies]] = {
     "tile": TileReference,
     "copy_": CastReference,
     **dict.fromkeys(("scatter", "scatter_add"), ScatterReference),
-    **dict.fromkeys(("cat", "stack", "where"), Promoted),
+    **dict.fromkeys(("cat", "stack", "where"), PromotedCopy),
     **dict.fromkeys(("tril", "triu"), TriangleReference),
 }
 REFERENCES = [_KINDS.get(operator.name, Copies)(operator) for operator in OPERATORS]

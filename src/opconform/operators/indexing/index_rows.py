@@ -85,7 +85,7 @@ class IndexedSpace(MovingSpace):
             yield {**self.sensitive, "dtype": dtype, "picks": 131, "along": 29, "width": 5, "crowded": True}
 
 
-class AlongSpace(IndexedSpace):
+class IndexedAlongSpace(IndexedSpace):
     """gather and index_select, and the operators that write as they read."""
 
     def __init__(self, op: str) -> None:

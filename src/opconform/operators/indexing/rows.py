@@ -11,7 +11,7 @@ from opconform.cases.model import Arguments, Fill, Shape
 from opconform.cases.names import GRADIENT, OUT
 from opconform.cases.vocabulary import DTYPES, FP8
 from opconform.operators.indexing.cast_data import cast_fill
-from opconform.operators.indexing.index_rows import AlongSpace, EmbeddingSpace, SubscriptSpace
+from opconform.operators.indexing.index_rows import EmbeddingSpace, IndexedAlongSpace, SubscriptSpace
 from opconform.operators.indexing.space import COMMON, LACKS, PLACES, SMALL, WIDTHS, MovingSpace, around, lacking
 from opconform.operators.space import Pick
 
@@ -273,7 +273,7 @@ class CastSpace(MatrixSpace):
 
 SPACES = [
     EmbeddingSpace(),
-    *map(AlongSpace, ("gather", "index_select", "scatter", "scatter_add", "index_add")),
+    *map(IndexedAlongSpace, ("gather", "index_select", "scatter", "scatter_add", "index_add")),
     *map(SubscriptSpace, ("index", "index_put")),
     *map(JoinSpace, ("cat", "stack")),
     TileSpace(),

@@ -70,7 +70,7 @@ class Embedding(Moving):
         return max(call.args["weight"].shape[1], 1) if call.args["max_norm"] is None else 1
 
 
-class Along(Moving):
+class IndexedAlong(Moving):
     """It has an `index` into the dimension `dim` of its input."""
 
     def reaches(self, args: Arguments) -> dict[str, int]:
@@ -90,7 +90,7 @@ def _lies_within(index: Any, tensor: Any, but: int | None = None) -> bool:
     return fits or 0 in index.shape
 
 
-class Gather(Along):
+class Gather(IndexedAlong):
     def irregular_shape(self, args: Arguments) -> Shape | None:
         """The index may be smaller than the input in any dimension."""
         dim = position(args["dim"], len(args["input"].shape))
@@ -115,7 +115,7 @@ class Scatter(Gather):
         return tuple(name for name in names if name != "src" or tensors[name].shape == tensors["index"].shape)
 
 
-class IndexSelect(Along):
+class IndexSelect(IndexedAlong):
     def irregular_shape(self, args: Arguments) -> Shape | None:
         """With a 0-d index or input."""
         shape, dim = tuple(args["input"].shape), position(args["dim"], len(args["input"].shape))

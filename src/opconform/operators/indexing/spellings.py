@@ -146,7 +146,6 @@ _NATIVE: dict[str, Translate] = {
 }
 
 SPELLINGS = Spellings(
-    r"^(embedding_bag|index_(copy|fill|reduce)_?|scatter_reduce_?|masked_(scatter_?|select)|take|take_along_dim)$",
     native=_NATIVE,
     methods={"where": _where_method},
 )

@@ -41,7 +41,6 @@ def _binary(self: Any, target: Any, weight: Any = None, pos_weight: Any = None, 
 
 
 SPELLINGS = Spellings(
-    r"cross_entropy|(nll|mse)_loss",
     native={
         "cross_entropy_loss": _cross_entropy,
         **dict.fromkeys(("nll_loss", "nll_loss2d", "nll_loss_nd"), _nll_loss),

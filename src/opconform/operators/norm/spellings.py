@@ -77,7 +77,7 @@ def _instance_norm(
 
 
 SPELLINGS = Spellings(
-    r"(group|layer|rms|batch|instance)_norm",
+    r"group_norm",
     native={
         "group_norm": _group_norm,
         "layer_norm": _layer_norm,

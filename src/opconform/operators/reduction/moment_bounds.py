@@ -23,7 +23,7 @@ from opconform.operators.reduction.slices import AlongReference, Slices, finite,
 from opconform.operators.reduction.sum_bounds import accumulator
 
 
-class Variance(Slices):
+class VarianceErrors(Slices):
     """First order in mean/std, so that two passes and Welford's update pass, and E[x^2] - E[x]^2 does not."""
 
     @lazy

@@ -39,7 +39,7 @@ def _tensor_unfold(input: Any, dimension: int, size: int, step: int) -> Found:
 
 
 SPELLINGS = Spellings(
-    r"upsample|interpolate|grid_sampl|affine_grid|(pixel_.*|channel_)shuffle|^(im2col|col2im)$",
+    r"upsample|interpolate|grid_sampl|affine_grid|pixel_.*shuffle",
     native={
         **dict.fromkeys(("grid_sampler", "grid_sampler_2d", "grid_sampler_3d"), _grid_sampler),
         "affine_grid_generator": partial(bound, "affine_grid"),
