@@ -108,7 +108,20 @@ def vae():
         model.half().decode(torch.randn(1, 4, 3, 3).half())
 
 
-MODELS = {model.__name__: model for model in (resnet, vit, detr, whisper, wav2vec2, ddpm_unet, latent_unet, vae)}
+def llama():
+    """A two-layer Llama with grouped attention, random weights: a step of AdamW under autocast, and decoding."""
+    sizes = {"hidden_size": 256, "intermediate_size": 688, "num_attention_heads": 8, "num_key_value_heads": 2}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=4000, num_hidden_layers=2, **sizes))
+    tokens = torch.randint(4000, (2, 97))
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = model(tokens, labels=tokens).loss
+    loss.backward()
+    torch.optim.AdamW(model.parameters()).step()
+    with torch.no_grad():
+        model(tokens[:, :1], past_key_values=model.eval()(tokens, use_cache=True).past_key_values)
+
+
+MODELS = {model.__name__: model for model in (resnet, vit, detr, whisper, wav2vec2, ddpm_unet, latent_unet, vae, llama)}
 
 
 def section(name):
