@@ -1,13 +1,14 @@
 """One training step of each of five tiny architectures, with random weights.
 
-    pip install transformers diffusers
-    opconform capture -o llama.cases examples/training_steps.py llama [--autocast]
+pip install transformers diffusers
+opconform capture -o llama.cases examples/training_steps.py llama [--autocast]
 """
 
 import os
 import sys
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("USE_HUB_KERNELS", "0")
 
 import diffusers
 import torch

@@ -12,6 +12,7 @@ import sys
 from pathlib import Path
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("USE_HUB_KERNELS", "0")
 
 import diffusers
 import torch
@@ -31,6 +32,7 @@ def train(output):
 def resnet():
     """ResNet-50, weights of microsoft/resnet-50: training in float32, and channels-last inference under autocast."""
     model, images = transformers.ResNetForImageClassification.from_pretrained(RESNET), torch.randn(2, 3, 224, 224)
+    yield
     model.train()(images, labels=torch.tensor([281, 207])).loss.backward()
     model = model.eval().to(memory_format=torch.channels_last)
     with torch.no_grad(), torch.autocast("cpu", torch.float16):
@@ -40,6 +42,7 @@ def resnet():
 def vit():
     """ViT-B/16, weights of google/vit-base-patch16-224: training at 224, and at 256x320 with resized positions."""
     model = transformers.ViTForImageClassification.from_pretrained("google/vit-base-patch16-224")
+    yield
     train(model(torch.randn(2, 3, 224, 224)).logits)
     train(model(torch.randn(1, 3, 256, 320), interpolate_pos_encoding=True).logits)
     with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
@@ -52,12 +55,14 @@ def detr():
     model = transformers.DetrForSegmentation(transformers.DetrConfig(backbone_config=backbone, num_queries=10))
     inside = next(each for each in model.modules() if isinstance(each, transformers.ResNetBackbone))
     inside.load_state_dict(transformers.ResNetModel.from_pretrained(RESNET).state_dict())
+    yield
     train(model(torch.randn(1, 3, 201, 267)).pred_masks)
 
 
 def whisper():
     """Whisper's encoder, weights of openai/whisper-tiny, on 30 s: training, and inference under autocast."""
     model, features = transformers.WhisperModel.from_pretrained("openai/whisper-tiny"), torch.rand(1, 80, 3000) * 2 - 1
+    yield
     train(model.encoder(features).last_hidden_state)
     with torch.no_grad(), torch.autocast("cpu", torch.float16):
         model.encoder(features)
@@ -66,6 +71,7 @@ def whisper():
 def wav2vec2():
     """wav2vec2, weights of facebook/wav2vec2-base-960h, on 2 s: training, and inference under autocast."""
     model, sound = transformers.Wav2Vec2ForCTC.from_pretrained("facebook/wav2vec2-base-960h"), torch.randn(1, 32000)
+    yield
     train(model(sound).logits)
     with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
         model(sound)
@@ -79,6 +85,7 @@ def ddpm_unet():
         up_block_types=("UpBlock2D", "UpBlock2D", "AttnUpBlock2D", "UpBlock2D"),
         downsample_padding=0,
     )
+    yield
     train(model(torch.randn(2, 3, 32, 32), torch.tensor([10, 700])).sample)
 
 
@@ -91,6 +98,7 @@ def latent_unet():
         cross_attention_dim=768,
         layers_per_block=1,
     )
+    yield
     with torch.no_grad():
         model(torch.randn(1, 4, 32, 32), 500, torch.randn(1, 77, 768))
 
@@ -103,6 +111,7 @@ def vae():
         up_block_types=("UpDecoderBlock2D",) * 4,
         layers_per_block=2,
     )
+    yield
     train(model(torch.randn(1, 3, 64, 64)).sample)
     with torch.no_grad():
         model.half().decode(torch.randn(1, 4, 3, 3).half())
@@ -113,6 +122,7 @@ def llama():
     sizes = {"hidden_size": 256, "intermediate_size": 688, "num_attention_heads": 8, "num_key_value_heads": 2}
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=4000, num_hidden_layers=2, **sizes))
     tokens = torch.randint(4000, (2, 97))
+    yield
     with torch.autocast("cpu", torch.bfloat16):
         loss = model(tokens, labels=tokens).loss
     loss.backward()
@@ -126,8 +136,10 @@ MODELS = {model.__name__: model for model in (resnet, vit, detr, whisper, wav2ve
 
 def section(name):
     torch.manual_seed(0)
+    steps = MODELS[name]()
+    next(steps)  # each function yields once its model is built, which is no part of the suite
     with opconform.capture() as captured:
-        MODELS[name]()
+        next(steps, None)
     print(f"{name}: {captured.summary()}", flush=True)
     return "\n".join([f"# {name}: {MODELS[name].__doc__}", *captured.lines])
 

@@ -78,10 +78,10 @@ def test_registered_operators_are_captured_by_name_and_replay(tmp_path):
         "torch.nn.ReLU()(torch.ops.my.shift(torch.ones(3, requires_grad=True), 2)).sum().backward()\n"
     )
     done = capture(tmp_path, "--operators", "ops/mine.py", "main.py")
-    assert "Captured 4 cases" in done.stderr and "registered unused:" in done.stderr
+    assert "Captured 6 cases" in done.stderr and "registered unused:" in done.stderr
     assert "grad(shift(f32[3].values(1), by=2), values(1))" in (tmp_path / "a.cases").read_text()
     replay = "run a.cases --operators ops/mine.py --backend cpu --jobs 1"
-    assert "4 pass" in python(tmp_path, "-m", "opconform", *replay.split()).stdout
+    assert "6 pass" in python(tmp_path, "-m", "opconform", *replay.split()).stdout
 
 
 def test_a_foreign_file_or_a_missing_script_is_refused_before_anything_runs(tmp_path):

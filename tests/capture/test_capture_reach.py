@@ -85,7 +85,7 @@ def test_the_real_tensors_are_saved_under_a_transform(tmp_path, transform):
     x = torch.randn(2, 3)
     with opconform.capture(tmp_path / "a.cases", save_tensors=True) as captured:
         transform(lambda x: F.pad(x * 2, (1, 1)).sum())(x)
-    saved = np.load(tmp_path / next(line for line in captured.cases if line.startswith("pad")).split("'")[1])
+    saved = np.load(tmp_path / next(line for line in captured.cases if "pad" in line.partition("(")[0]).split("'")[1])
     assert np.array_equal(saved, x * 2) and "Not recorded" not in captured.summary()
 
 

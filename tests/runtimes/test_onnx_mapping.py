@@ -64,7 +64,7 @@ def test_onnx_counts_the_overhang_of_a_padded_ceil_mode_window():
         ("layer_norm(f16[2,3], (3,), f32[3], f32[3])", "one dtype"),
         ("rejects(layer_norm(f32[2,3], (4,)))", "no ONNX form"),
         ("pad(f8e4m3[2,3], (1,1))", "cannot hand f8e4m3"),
-        ("avg_pool2d(f32[1,1,4,4], 2, out=f32[1,1,2,2])", "no parameter out"),
+        ("avg_pool2d(f32[1,1,4,4], 2, out=f32[1,1,2,2])", "writes none of its inputs"),
         ("interpolate(f64[1,1,7], scale_factor=1.37, mode='linear')", "changes a float64 result"),
         ("interpolate(f32[1,1,10,7], scale_factor=0.7)", "changes this output's size"),
         ("interpolate(f32[1,1,4,4], 2, mode='bilinear', antialias=True, align_corners=True)", "align_corners"),

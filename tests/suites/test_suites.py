@@ -6,6 +6,7 @@ from collections import defaultdict
 import pytest
 from cli_tools import opconform, results
 
+from opconform.cases.names import parameter_of
 from opconform.cases.vocabulary import DTYPES, LAYOUTS, NPU_FORMATS
 from opconform.declaration.features import extents
 from opconform.declaration.registry import OPERATORS
@@ -32,17 +33,23 @@ def test_covering_array_has_every_combination_in_few_rows(strength):
 
 
 def test_standard_has_every_operator_dtype_and_layout_on_every_tensor(standard):
-    layouts = defaultdict(set)
-    for call in standard:
+    layouts, ranks = defaultdict(set), defaultdict(int)
+    for call in (call for call in standard if not call.rejects):
         for name, tensor in call.all_tensors.items():
-            layouts[call.op, name].add(tensor.layout)
+            place = call.op, parameter_of(name)
+            layouts[place].add(tensor.layout)
+            ranks[place] = max(ranks[place], len(tensor.shape))
     assert {op for op, _ in layouts} == set(OPERATORS)
     assert {call.input.dtype for call in standard} == set(DTYPES)
     assert set().union(*layouts.values()) >= {*LAYOUTS, *NPU_FORMATS}
+    missing = {}
     for (op, name), found in layouts.items():
+        is_written = name == "out" or name == OPERATORS[op].destination({})
         is_vector = name == "bias" or (OPERATORS[op].family, name) == ("norm", "weight")
-        rank_allows = {each for each, rank in LAYOUTS.items() if rank <= 1 or not is_vector}
-        assert found >= rank_allows or name.startswith(("direction.", "out")), (op, name)
+        if not (is_written or OPERATORS[op].original or name.startswith("direction.")):
+            rank = 1 if is_vector else ranks[op, name]
+            missing[op, name] = {each for each, least in LAYOUTS.items() if least <= rank} - found
+    assert {place: each for place, each in missing.items() if each} == {}
 
 
 @pytest.mark.parametrize(

@@ -36,6 +36,8 @@ def _standard(design: Designer, *, every_group: bool = False) -> Iterator[Case]:
     if every_group or not design.space.is_aimed_only:
         yield from _with_image(design) if design.space.spatial else WithoutImage(design.space).standard()
         yield from Forms(design.space).standard()
+    if not design.space.spatial and (design.space.is_aimed_only or design.space.is_alias):
+        yield from WithoutImage(design.space, "least").least()
     yield from Designer(design.space, "aimed").aimed()
 
 

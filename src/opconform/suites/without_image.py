@@ -108,6 +108,15 @@ class WithoutImage(Designer):
         for name, direction in itertools.product(self.independent, self.passes[:2]):
             yield self._case({**self._ordinary(), name: 0, "pass": direction})
 
+    def least(self) -> Iterator[Case]:
+        """For an operator that does not take `standard`: a call made twice, and each tensor with one value only."""
+        pick = {**self._ordinary(), "pass": "forward", "salt": self.rng.getrandbits(30)}
+        yield Case((self.space.call(pick),) * 2)
+        names = (*self.space.tensors, GRADIENT)
+        for name in () if self.space.is_alias else self.space.tensors:
+            layouts = {f"{each} layout": "broadcast" if each == name else "contiguous" for each in names}
+            yield self._case({**self._ordinary(), **self.space.sensitive, **layouts, "layouts": None})
+
     def updates(self) -> Iterator[Case]:
         """The second call gets new values in the first one's tensors, while the first one's results are still held."""
         last = list(self.space.extents)[-1]
