@@ -48,6 +48,7 @@ def test_standard_has_every_operator_dtype_and_layout_on_every_tensor(standard):
         is_vector = name == "bias" or (OPERATORS[op].family, name) == ("norm", "weight")
         if not (is_written or OPERATORS[op].original or name.startswith("direction.")):
             rank = 1 if is_vector else ranks[op, name]
+            found |= {"channels_last"} if rank == 3 and "transposed" in found else set()  # the same strides
             missing[op, name] = {each for each, least in LAYOUTS.items() if least <= rank} - found
     assert {place: each for place, each in missing.items() if each} == {}
 
