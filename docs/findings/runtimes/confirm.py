@@ -58,7 +58,8 @@ def as_model(finding):
     kinds = {name: onnx.helper.np_dtype_to_tensor_dtype(array.dtype) for name, array in arrays.items()}
     graph.input.extend(onnx.helper.make_tensor_value_info(name, kinds[name], arrays[name].shape) for name in arrays)
     graph.output.append(onnx.helper.make_tensor_value_info("y", kinds["x"], None))
-    return onnx.helper.make_model(graph, ir_version=10, opset_imports=[onnx.helper.make_opsetid("", 22)]), arrays
+    opsets = [onnx.helper.make_opsetid("", finding.opset)]
+    return onnx.helper.make_model(graph, ir_version=10, opset_imports=opsets), arrays
 
 
 def torch_answer(finding):
@@ -87,6 +88,8 @@ def result_or_error(run, model, inputs):
 def agrees(got, expected):
     if isinstance(got, str) or got.shape != expected.shape:
         return False
+    if expected.dtype == np.int64:  # float64 would lose its last digits
+        return np.array_equal(got, expected)
     tolerance = {"float32": 1e-5, "float64": 1e-12}.get(expected.dtype.name, 0)
     return np.allclose(got.astype(float), expected.astype(float), tolerance, 0, equal_nan=True)
 

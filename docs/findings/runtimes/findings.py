@@ -1,10 +1,11 @@
 """The smallest model for each finding, with the torch call that it stands for. confirm.py runs them."""
 
 from collections.abc import Callable
-from math import inf, nan
+from math import inf, nan, pi
 from typing import NamedTuple
 
 import numpy as np
+import torch
 import torch.nn.functional as F
 from ml_dtypes import bfloat16
 
@@ -18,6 +19,7 @@ class Finding(NamedTuple):
     torch: Callable
     nodes: str
     constants: tuple[str, ...] = ()  # inputs that are part of the model
+    opset: int = 22
 
 
 def array(shape, *values, dtype=np.float32):
@@ -173,6 +175,85 @@ FINDINGS = [
         "affine-half", OV, [array((1, 2, 3), 1, 0, 0, 0, 1, 0, dtype=np.float16)],
         lambda x: F.affine_grid(x, (1, 1, 2, 2), align_corners=False),
         ints("size", 1, 1, 2, 2) + "y = AffineGrid (x, size)",
+    ),
+    Finding(
+        "float64-gelu-constants", ORT, [array(1, -1, dtype=np.float64)],
+        lambda x: F.gelu(x, approximate="tanh"),
+        'y = Gelu <approximate = "tanh"> (x)',
+    ),
+    Finding(
+        "float64-log-softmax-drops-nan", ORT, [array(3, 1, nan, 2, dtype=np.float64)],
+        lambda x: F.log_softmax(x, 0),
+        "y = LogSoftmax (x)",
+    ),
+    Finding(
+        "half-attention-scores", ORT,
+        [array((1, 1, 1, 4), 1, 1, 0, 0, dtype=np.float16),
+         array((1, 1, 2, 4), 4096, 0, 0, 0, 4096, 1, 0, 0, dtype=np.float16),
+         array((1, 1, 2, 1), 0, 1, dtype=np.float16)],
+        F.scaled_dot_product_attention,
+        "y = Attention (x, w, b)", opset=23,
+    ),
+    Finding(
+        "empty-attention", ORT, [array((0, 1, 2, 4), 0)],
+        lambda x: F.scaled_dot_product_attention(x, x, x),
+        "y = Attention (x, x, x)", opset=23,
+    ),
+    Finding(
+        "integer-pow-in-double", ORT, [array(1, 3, dtype=np.int64), array(1, 39, dtype=np.int64)],
+        torch.pow,
+        "y = Pow (x, w)",
+    ),
+    Finding(
+        "integer-sum-in-double", ORT, [array(2, 2**53, 1, dtype=np.int64)],
+        lambda x: x.sum(0, keepdim=True),
+        "y = ReduceSum (x)",
+    ),
+    Finding("sigmoid-absolute-error", ORT, [array(2, -16, -30)], torch.sigmoid, "y = Sigmoid (x)"),
+    Finding("subnormal-tanh", ORT, [array(1, 1e-42)], torch.tanh, "y = Tanh (x)"),
+    Finding("sine-near-its-zeros", ORT, [array(16, pi, 2 * pi, 22, 355, dtype=np.float64)], torch.sin, "y = Sin (x)"),
+    Finding("clip-limits", ORT, [array(1, 1), array((), nan)], torch.clamp, "y = Clip (x, w)"),
+    Finding("clip-limits", ORT, [array(1, inf), array((), 0)], torch.clamp, "y = Clip (x, w)"),
+    Finding(
+        "half-scatter-reduction", ORT, [array(1, 1, dtype=np.float16), array(1, 0, dtype=np.int64)],
+        lambda x, w: x.scatter_add(0, w, x),
+        'y = ScatterElements <reduction = "add"> (x, w, x)',
+    ),
+    Finding(
+        "empty-cross-entropy", ORT, [array((0, 3), 0), array(0, 0, dtype=np.int64)],
+        lambda x, w: F.cross_entropy(x, w, reduction="sum"),
+        'y = SoftmaxCrossEntropyLoss <reduction = "sum"> (x, w)',
+    ),
+    Finding(
+        "extremes-skip-nan", ORT, [array(3, 1, nan, 2)],
+        lambda x: x.amax(0, keepdim=True),
+        "y = ReduceMax (x)",
+    ),
+    Finding(
+        "extremes-skip-nan", OV, [array((2, 3), 1, nan, inf, inf, nan, 1)],
+        lambda x: x.logsumexp(1, keepdim=True),
+        ints("axes", 1) + "y = ReduceLogSumExp (x, axes)",
+    ),
+    Finding(
+        "empty-bool-extreme", ORT, [array((2, 0), 0, dtype=bool)],
+        lambda x: x.any(1, keepdim=True),
+        ints("axes", 1) + "y = ReduceMax (x, axes)",
+    ),
+    Finding("softplus-absolute-error", OV, [array(2, -12, -20)], F.softplus, "y = Softplus (x)"),
+    Finding("erf-absolute-error", OV, [array(2, 1e-5, 1e-10)], torch.erf, "y = Erf (x)"),
+    Finding("exp-of-nan", OV, [array(1, nan)], torch.exp, "y = Exp (x)"),
+    Finding("int64-narrowed", OV, [array(1, 2**32 + 5, dtype=np.int64)], torch.abs, "y = Abs (x)"),
+    Finding(
+        "bfloat16-rounding", OV, [array(1, 135, dtype=bfloat16), array(1, 1.25, dtype=bfloat16)],
+        torch.mul,
+        "y = Mul (x, w)",
+    ),
+    Finding("bfloat16-rounding", OV, [array(1, -1, dtype=bfloat16)], F.hardswish, "y = HardSwish (x)"),
+    Finding(
+        "half-batch-norm", OV,
+        [array((1, 1, 1), 100, dtype=np.float16), array(1, 100, dtype=np.float16), array(1, 0.7, dtype=np.float16)],
+        lambda x, w, b: F.batch_norm(x, w, b, b, b),
+        "y = BatchNormalization (x, b, b, w, b)", constants=("w", "b"),
     ),
     # These show only on a processor with bfloat16 instructions.
     Finding(

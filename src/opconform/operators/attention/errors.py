@@ -171,13 +171,20 @@ class TileErrors:
                 parts.squares.addcmul_(mean_key.square_(), squares)
         return parts
 
+    def _value(self) -> Parts:
+        factor = self.probabilities
+        if factor.rounded is not None:  # as in the output, the divisor may be the sum of the rounded weights
+            rounded = factor.rounded.addcmul(factor.size, factor.rounded.sum(-1, keepdim=True))
+            factor = self._factor(factor.size, factor.inherited, rounded)
+        return factor.times(self.tile.gradient, transposed=True)
+
     def parts(self, name: str) -> Parts:
         if name == QUERY:
             return self._query()
         if name == KEY:
             return self._whole_score_gradient.times(self.tile.query * self.tile.scale, transposed=True)
         if name == VALUE:
-            return self.probabilities.times(self.tile.gradient, transposed=True)
+            return self._value()
         if name == MASK:  # it may be summed along a row, whose errors are not independent
             return Parts(*self._whole_score_gradient[:3])
         return self.output
