@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import random
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -32,6 +33,8 @@ TENSOR_LAYOUTS = (*LAYOUTS, "permuted", "padded", "npu")
 JOINT_LAYOUTS = ("contiguous", "channels_last", "mixed", "any", "blocked")
 _FORMATS = ("nc1hwc0", "fractal_z", "nhwc", "fractal_nz", "nchw", "nd")
 _VOLUME_FORMATS = ("ndc1hwc0", "fractal_z_3d", "ndhwc", "fractal_nz", "ncdhw", "nd")
+#: What `out` held must not matter, not even where a kernel multiplies it by zero.
+_STALE = Fill("values", (float("nan"),))
 FORMAT_COUNT = len(_FORMATS)
 
 
@@ -45,6 +48,8 @@ class Space:
     is_derived = False
     #: Whether the operator is another one's older or vendor name, which gets fewer rows.
     is_alias = False
+    #: Whether `standard` takes only its `aimed` rows, also for its twin. `full` has the other groups too.
+    is_aimed_only = False
     #: One-byte dtypes that have specialised kernels.
     byte_dtypes: Sequence[str] = ()
     #: Channel counts that choose a specialised kernel: colours, whole blocks, and whole vectors with a part of a block.
@@ -95,9 +100,23 @@ class Space:
     def arguments(self, pick: Pick, rng: random.Random) -> Arguments:
         """The operator's arguments, with a shape for each tensor and a list of shapes for a tuple of them.
 
-        A choice that does not fit the others is adjusted.
+        A `TensorSpec` or a number in the place of a shape is taken as it is. A choice that does not fit the others is
+        adjusted.
         """
         raise NotImplementedError
+
+    def aimed(self, rng: random.Random) -> Iterable[Pick | list[Pick]]:
+        """Further rows of `standard`, aimed at this operator's kernels. What they leave out is ordinary.
+
+        A list is the calls of one case, and a row's "repeat" counts its runs.
+        """
+        return ()
+
+    def for_twin(self, twin: Operator) -> Space:
+        """The same space, for the operator's twin that works in place."""
+        space = copy.copy(self)
+        space.operator, space.op, space.name, space.is_alias = twin, twin.name, f"{self.name} in place", True
+        return space
 
     def fill(self, name: str, pick: Pick, args: Arguments) -> Fill | None:
         data, dtype = pick["data"], pick["dtype"]
@@ -139,13 +158,14 @@ class Space:
             if isinstance(shapes, list):
                 members = enumerate(zip(shapes, [layout, *(rng.choice((layout, "contiguous")) for _ in shapes)]))
                 args[name] = tuple(self._tensor(member_name(name, at), *each, pick, args) for at, each in members)
-            elif shapes is not None:
+            elif isinstance(shapes, tuple):
                 tensor = self._tensor(name, shapes, layout, pick, args)
                 args[name] = _writable(tensor) if name in written else tensor
         if pick.get("out layout"):
             dtype, shape, *_ = operator.result_specs(operator.bind((), args))[OUTPUT]
             layout, strides = self.laid_out(shape or (), pick["out layout"], pick, OUT)
-            args[OUT] = _writable(TensorSpec(dtype, shape or (), layout, None, strides))
+            stale = _STALE if DTYPES[dtype].has_gradient and pick.get("stale out", pick["salt"] % 2) else None
+            args[OUT] = _writable(TensorSpec(dtype, shape or (), layout, stale, strides))
         elif pick["pass"] != "forward" and DTYPES[pick["dtype"]].has_gradient:
             return make_call(self.op, args, grad=self._grad(args, layouts, pick, rng), repeat=repeat)
         return make_call(self.op, args, repeat=repeat)

@@ -48,6 +48,8 @@ class Mlx(Backend):
     def require(self, call: Call) -> None:
         if call.op not in _KERNELS:
             raise Unsupported(f"MLX has no function {call.op}")
+        if call.written:
+            raise Unsupported("MLX writes none of its arguments")
         if call.rejects:  # the conversion's own refusal must not pass for MLX's
             raise Unsupported("MLX has rules of its own for which calls are valid")
         dtypes = {tensor.dtype for tensor in call.tensors.values()}
@@ -72,7 +74,7 @@ class Mlx(Backend):
         function, first = _KERNELS[call.op].func, _KERNELS[call.op].args
         sources = {**_sources(from_torch), **_sources(function)}
         setup = "\n\n".join([f"{_IMPORTS}\n\nmx.set_default_device(mx.{self._device})\n", *sources.values()])
-        leading = "".join(f"{each}, " for each in first)
+        leading = "".join(f"{each!r}, " for each in first)
         kernel = f"(lambda *args, **kwargs: from_torch({function.__name__}, {leading}*args, **kwargs))"
         return Script(setup, kernel)
 

@@ -80,6 +80,12 @@ class Designer:
             tried.append((cost, case))
         return min(tried, key=lambda each: each[0])[1]
 
+    def aimed(self) -> Iterator[Case]:
+        for row in self.space.aimed(self.rng) if self.space.is_aimed_only or not self.space.is_alias else ():
+            base = {**self._ordinary(), "salt": self.rng.getrandbits(30)}
+            picks = row if isinstance(row, list) else [row]
+            yield Case(tuple(self.space.call(base | pick, pick.get("repeat", 1)) for pick in picks))
+
     def combinations(self, strength: int, **overrides: Any) -> Iterator[Case]:
         """Every combination of choices on any `strength` axes."""
         turns = {name: itertools.count() for name in (*self.space.tensors, GRADIENT)}
@@ -269,7 +275,8 @@ class Designer:
         space, rng = self.space, self.rng
         pick = self._likely(rng.choice((0, 0.4, 0.8)))
         pick.update({name: rng.randint(1, 12) for name in space.extents if rng.random() < 0.3})
-        for name in rng.sample([*space.extents, *space.sized_options], rng.choice((0, 1, 1, 2))):
+        sizes = [*space.extents, *space.sized_options]
+        for name in rng.sample(sizes, min(rng.choice((0, 1, 1, 2)), len(sizes))):
             near_limit = rng.choice(BLOCK_LIMITS + LAUNCH_LIMITS) + rng.randint(-2, 2)
             pick[name] = rng.choice((near_limit, rng.randint(8, 70), int(2 ** rng.uniform(3, 12))))
         return {**pick, "frugal": any(type(size) is int and size > 4096 for size in pick.values())}

@@ -27,6 +27,11 @@ class WithoutImage(Designer):
         self.independent = [name for name in space.extents if name not in space.reduced]
 
     def standard(self) -> Iterator[Case]:
+        if self.space.is_alias:  # it shares its kernels with another operator, but not the way in which they are called
+            yield from self.combinations(1)
+            yield from self.plain(12)
+            yield from self.written_layouts()
+            return
         yield from self.single_layouts()
         yield from self.combinations(2)
         yield from self.usual_sizes()
@@ -44,6 +49,15 @@ class WithoutImage(Designer):
 
     def _thin(self, sizes: dict[str, int], others: int = 2) -> Pick:
         return {**self._ordinary(), **dict.fromkeys(self.space.extents, others), "frugal": True, **sizes}
+
+    def written_layouts(self) -> Iterator[Case]:
+        """A kernel that works in place on a dense copy may forget to copy the result back."""
+        first, *others = (*self.space.tensors, GRADIENT)
+        rows = [(layout, "f32") for layout in ("transposed", "strided", "channels_last", "cropped", "permuted")]
+        rows += [("offset", dtype) for dtype in (*self.space.dtypes, *self.space.optional_dtypes)]  # within a word
+        for layout, dtype in rows:
+            layouts = {f"{first} layout": layout, **{f"{name} layout": "contiguous" for name in others}}
+            yield self._case({**self._ordinary(), **self.space.sensitive, **layouts, "layouts": None, "dtype": dtype})
 
     def usual_sizes(self) -> Iterator[Case]:
         """The sizes of real models, which have kernels of their own, in each common dtype."""
@@ -93,6 +107,15 @@ class WithoutImage(Designer):
     def empty(self) -> Iterator[Case]:
         for name, direction in itertools.product(self.independent, self.passes[:2]):
             yield self._case({**self._ordinary(), name: 0, "pass": direction})
+
+    def least(self) -> Iterator[Case]:
+        """For an operator that does not take `standard`: a call made twice, and each tensor with one value only."""
+        pick = {**self._ordinary(), "pass": "forward", "salt": self.rng.getrandbits(30)}
+        yield Case((self.space.call(pick),) * 2)
+        names = (*self.space.tensors, GRADIENT)
+        for name in () if self.space.is_alias else self.space.tensors:
+            layouts = {f"{each} layout": "broadcast" if each == name else "contiguous" for each in names}
+            yield self._case({**self._ordinary(), **self.space.sensitive, **layouts, "layouts": None})
 
     def updates(self) -> Iterator[Case]:
         """The second call gets new values in the first one's tensors, while the first one's results are still held."""
