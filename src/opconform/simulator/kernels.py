@@ -101,8 +101,9 @@ def _on_dense_operands(operator: Kernel, schema: torch.FunctionSchema, *, widen:
         result = operator(*dense_args, **dense_kwargs)
         for at, name in written:
             target, value = (args[at], dense_args[at]) if at < len(args) else (kwargs.get(name), dense_kwargs.get(name))
-            is_pair = isinstance(target, Tensor) and isinstance(value, Tensor)
-            if is_pair and (target.shape != value.shape or target.data_ptr() != value.data_ptr()):
+            if not (isinstance(target, Tensor) and isinstance(value, Tensor)):
+                continue
+            if target.shape != value.shape or target.data_ptr() != value.data_ptr():
                 (target if target.shape == value.shape else target.resize_(value.shape)).copy_(value)
         if half is None:
             return result
