@@ -10,7 +10,7 @@ from opconform.cases.names import parameter_of
 from opconform.cases.vocabulary import DTYPES, LAYOUTS, NPU_FORMATS
 from opconform.declaration.features import extents
 from opconform.declaration.registry import OPERATORS
-from opconform.suites.covering import cover
+from opconform.operators.covering import cover
 from opconform.suites.targets import Selection, load_target
 
 

@@ -21,10 +21,10 @@ from opconform.errors import CaseError, UsageError, describe_error
 from opconform.numerics.evaluation import Operands, Tensors
 from opconform.numerics.precision import precision_for
 from opconform.operators.blocks import BLOCK, block_operands, declared_blocks
+from opconform.operators.covering import cover
 from opconform.operators.invoke import Kernel
 from opconform.operators.reference import Reference, widened_dtypes
 from opconform.operators.space import Pick
-from opconform.suites.covering import cover
 from opconform.suites.generate import spaces_of
 from opconform.tensors.raw import same_bits
 from opconform.tensors.values import TORCH_DTYPES

@@ -13,8 +13,8 @@ from opconform.cases.names import GRADIENT
 from opconform.cases.vocabulary import FLOATS
 from opconform.declaration.cost import case_cost
 from opconform.errors import CaseError
+from opconform.operators.covering import cover
 from opconform.operators.space import FORMAT_COUNT, JOINT_LAYOUTS, TENSOR_LAYOUTS, Axes, Pick, Space
-from opconform.suites.covering import cover
 
 BLOCK_LIMITS = tuple(2**power for power in range(3, 12))
 LAUNCH_LIMITS = (2**15, 2**16)

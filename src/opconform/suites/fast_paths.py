@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from opconform.cases.model import Case, Shape
+from opconform.operators.covering import cover
 from opconform.operators.space import Axes, Pick, Space
-from opconform.suites.covering import cover
 from opconform.suites.design import Designer
 
 #: For each rank, sizes with a vector body and an odd tail, sizes of whole tiles, and sizes within one tile.

@@ -9,8 +9,8 @@ from opconform.cases.model import Case
 from opconform.cases.names import GRADIENT
 from opconform.cases.vocabulary import HALVES
 from opconform.declaration.dtypes import SameAs
+from opconform.operators.covering import cover
 from opconform.operators.space import Axes, Pick, Space
-from opconform.suites.covering import cover
 from opconform.suites.design import Designer
 
 MAIN_LAYOUTS = ("contiguous", "channels_last")

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 from opconform.cases.model import Case
 from opconform.cases.names import GRADIENT
+from opconform.operators.covering import cover
 from opconform.operators.space import Axes, Pick, Space
-from opconform.suites.covering import cover
 from opconform.suites.design import COMMON_DTYPES, Designer
 
 #: Long enough for a reduction to be split, with a remainder for any number of splits.

@@ -13,8 +13,8 @@ from opconform.cases.model import Arguments, Fill, Shape
 from opconform.cases.names import GRADIENT
 from opconform.operators.attention.data import ADDED, DATA, HIDING, data_fill, mask_fill
 from opconform.operators.attention.spec import ATTENTION, HEAD_SIZE, HEADS, KEY, KEYS, MASK, QUERIES, QUERY, VALUE
+from opconform.operators.covering import cover
 from opconform.operators.space import Axes, Pick, Space
-from opconform.suites.covering import cover
 
 DTYPES = ("f16", "bf16", "f32")
 #: The axes that a mask has, of batch, heads, queries and keys. A 1 is broadcast.

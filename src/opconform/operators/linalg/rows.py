@@ -13,9 +13,9 @@ from opconform.cases.layouts import PERMUTED, Layout
 from opconform.cases.model import Arguments, Fill, Shape
 from opconform.cases.names import GRADIENT
 from opconform.cases.vocabulary import DTYPES, FLOATS
+from opconform.operators.covering import cover
 from opconform.operators.linalg.spec import ADDMM, BADDBMM, BMM, LINEAR, MATMUL, MM, Product
 from opconform.operators.space import Axes, Pick, Space
-from opconform.suites.covering import cover
 
 COMMON_DTYPES = FLOATS[:3]
 #: Above this a size is being tried for its own sake, so the call must have its axis.
