@@ -161,7 +161,7 @@ FINDINGS = [
     Finding("empty-reduction-raises", lambda: mx.argmax(mx.zeros((0, 3)), 1).size, 0),
     Finding("half-scatter-sums", lambda: mx.zeros(1, mx.bfloat16).at[mx.zeros(300, mx.int32)].add(1), 300),
     Finding("half-mean-overflow", lambda: nn.losses.mse_loss(half(200, 200), half(0, 0)), 40000),
-    Finding("gradient-at-a-tie", lambda: gradient(nn.leaky_relu, mx.array(0.0)), 0.01),
+    Finding("gradient-at-a-tie", lambda: gradient(nn.leaky_relu, mx.array(0.0)), 0.01, 1e-8),
     Finding("half-steps", lambda: gradient(nn.hardswish, mx.array(2.984375, mx.bfloat16)), 1.495, 0.02),
     Finding("gradient-by-mask", lambda: blocked_infinity(nn.relu), 0),
 ]
