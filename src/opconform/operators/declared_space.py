@@ -140,12 +140,7 @@ class DeclaredSpace(Space):
         lacks = pick.get(f"{name} lacks", "nothing")
         if lacks == "nothing" or not shape or name == self.operator.destination(args):
             return shape
-        return {
-            "outer axes": shape[rng.randint(1, max(len(shape) - 1, 1)) :],
-            "last axis": (*shape[:-1], 1),
-            "some axes": tuple(rng.choice((size, 1)) for size in shape),
-            "all axes": rng.choice(((), (1,) * len(shape))),
-        }[lacks]
+        return lacking(shape, lacks, rng)
 
     def fill(self, name: str, pick: Pick, args: Arguments) -> Fill | None:
         operator = self.operator
@@ -167,6 +162,17 @@ class DeclaredSpace(Space):
         if len(shape) == 2:
             layout = layout.replace("channels_last", "transposed")
         return super().laid_out(shape, layout, pick, name)
+
+
+def lacking(shape: Shape, lacks: str, rng: random.Random) -> Shape:
+    if lacks == "nothing" or not shape:
+        return shape
+    return {
+        "outer axes": shape[rng.randint(1, max(len(shape) - 1, 1)) :],
+        "last axis": (*shape[:-1], 1),
+        "some axes": tuple(rng.choice((size, 1)) for size in shape),
+        "all axes": rng.choice(((), (1,) * len(shape))),
+    }[lacks]
 
 
 def _shape(dimensions: Dimensions, sizes: dict[Slot, int]) -> Shape:

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from opconform.cases.model import Arguments, Fill, Shape, TensorSpec
 from opconform.cases.names import parameter_of
 from opconform.cases.vocabulary import DTYPES, FP8
+from opconform.operators.declared_space import lacking
 from opconform.operators.indexing.space import (
     COMMON,
     LACKS,
@@ -20,7 +21,6 @@ from opconform.operators.indexing.space import (
     MovingSpace,
     around,
     indices,
-    lacking,
     split,
 )
 from opconform.operators.indexing.subscripts import PLAIN_MASK, true_count

@@ -10,9 +10,10 @@ from collections.abc import Iterator
 from opconform.cases.model import Arguments, Fill, Shape
 from opconform.cases.names import GRADIENT, OUT
 from opconform.cases.vocabulary import DTYPES, FP8
+from opconform.operators.declared_space import lacking
 from opconform.operators.indexing.cast_data import cast_fill
 from opconform.operators.indexing.index_rows import EmbeddingSpace, IndexedAlongSpace, SubscriptSpace
-from opconform.operators.indexing.space import COMMON, LACKS, PLACES, SMALL, WIDTHS, MovingSpace, around, lacking
+from opconform.operators.indexing.space import COMMON, LACKS, PLACES, SMALL, WIDTHS, MovingSpace, around
 from opconform.operators.space import Pick
 
 #: Dtypes that promote with most others to a third.

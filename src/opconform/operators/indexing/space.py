@@ -136,17 +136,6 @@ def split(size: int, parts: int, rng: random.Random) -> Shape:
     return tuple(sizes)
 
 
-def lacking(shape: Shape, lacks: str, rng: random.Random) -> Shape:
-    if lacks == "nothing" or not shape:
-        return shape
-    return {
-        "outer axes": shape[rng.randint(1, max(len(shape) - 1, 1)) :],
-        "last axis": (*shape[:-1], 1),
-        "some axes": tuple(rng.choice((size, 1)) for size in shape),
-        "all axes": rng.choice(((), (1,) * len(shape))),
-    }[lacks]
-
-
 #: Where the dimension that an operator works along lies: how many others come before it, and how many after.
 PLACES = {
     "first": (0, 1),
