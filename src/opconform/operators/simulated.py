@@ -12,7 +12,9 @@ from opconform.operators.invoke import Kernel
 class Simulated:
     """A family's `simulated.py` holds one, as `SIMULATED`. Operators go by their aten names."""
 
-    #: Kernels that get dense operands, with halves as float32, and whose results are rounded once.
+    #: Kernels that get dense operands, as regular expressions for their whole names.
+    dense: Collection[str] = ()
+    #: The same for kernels that also get halves as float32, and whose results are rounded once.
     widened: Collection[str] = ()
     #: Composite operators that run in float32 as a whole, between casts that autograd follows.
     rounded_once: Collection[str] = ()

@@ -18,22 +18,13 @@ Kernel = Callable[..., Any]
 
 HALVES = (torch.float16, torch.bfloat16)
 
-#: Operators that do more than one rounding for each element, or whose CPU kernels have no half version.
-_COMPUTES = re.compile(
-    r"conv(olution|_|\dd)|pool|_norm|upsample|grid_sampler|affine_grid|pad\dd|col2im|softmax"
-    r"|^(mm|bmm|mv|dot|addmm|addmv|addbmm|baddbmm|sum|mean)$"
-)
-_MOVES = re.compile(r"constant_pad_nd|pixel_(un)?shuffle")
-
 _FAMILIES: list[Simulated] = [module.SIMULATED for module in import_from_families("simulated")]
-_WIDENED = {name for each in _FAMILIES for name in each.widened}
+_DENSE = re.compile("|".join(pattern for each in _FAMILIES for pattern in each.dense))
+_WIDENED = re.compile("|".join(pattern for each in _FAMILIES for pattern in each.widened))
 _MIXED = {name for each in _FAMILIES for name in each.mixed}
 _MENDED = {name: mend for each in _FAMILIES for name, mend in each.mended.items()}
 #: Operators, or derivatives of theirs, that torch builds from several others, each with a rounding of its own.
-ROUNDED_IN_STEPS = (
-    *("_pad_circular", "affine_grid_generator_backward", "grid_sampler"),
-    *(name for each in _FAMILIES for name in each.rounded_once),
-)
+ROUNDED_IN_STEPS = [name for each in _FAMILIES for name in each.rounded_once]
 #: A convolution is small up to so many samples times groups, and so many input elements times weights.
 _SMALL_PRODUCTS, _SMALL_WORK = 256, 2**34
 
@@ -43,11 +34,11 @@ _HF32_DROPPED_BITS = 13  # as in TF32
 def host_kernel(operator: Kernel, schema: torch.FunctionSchema) -> Kernel:
     """What computes an operator on host tensors."""
     name = schema.name.removeprefix("aten::")
-    if _MOVES.search(name):
+    if _DENSE.fullmatch(name):
         return _on_dense_operands(operator, schema, widen=False)
     if name in _MENDED:
         operator = _MENDED[name](operator)
-    if not (_COMPUTES.search(name) or name in _WIDENED):
+    if not _WIDENED.fullmatch(name):
         return operator
     kernel = _on_dense_operands(operator, schema, widen=True)
     if name in ("convolution", "convolution_backward") and not schema.overload_name:

@@ -34,9 +34,10 @@ def _with_widened_input(backward: Kernel) -> Kernel:
 
 
 SIMULATED = Simulated(
+    widened=(".*softmax.*",),
     mended={
         "gelu": _without_onednn,
         "_softmax_backward_data": _with_widened_input,
         "_log_softmax_backward_data": _with_widened_input,
-    }
+    },
 )

@@ -2,5 +2,4 @@
 
 from opconform.operators.simulated import Simulated
 
-#: The forms in place and with `out=`, which reach the device under names of their own.
-SIMULATED = Simulated(widened=("addmm_", "baddbmm_", "linear"))
+SIMULATED = Simulated(widened=("mm", "bmm", "mv", "dot", "addmm_?", "addmv", "addbmm", "baddbmm_?", "linear"))

@@ -37,6 +37,7 @@ def _with_fresh_statistics(backward: Kernel) -> Kernel:
 #: torch would keep their statistics in half.
 _NORMS = ("group_norm", "layer_norm")
 SIMULATED = Simulated(
+    widened=(".*_norm.*",),
     rounded_once=_NORMS,
     mixed=_NORMS,
     mended={"native_group_norm_backward": _with_unit_weight, "native_batch_norm_backward": _with_fresh_statistics},

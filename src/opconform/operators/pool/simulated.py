@@ -1,0 +1,5 @@
+"""Pooling on the simulated device."""
+
+from opconform.operators.simulated import Simulated
+
+SIMULATED = Simulated(widened=(".*pool.*",))

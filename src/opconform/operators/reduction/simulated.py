@@ -1,0 +1,5 @@
+"""The reductions on the simulated device."""
+
+from opconform.operators.simulated import Simulated
+
+SIMULATED = Simulated(widened=("sum", "mean"))
