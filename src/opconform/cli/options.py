@@ -68,3 +68,10 @@ Shrink = Annotated[
 ShrinkTime = Annotated[
     str | None, typer.Option("--shrink-time", metavar="TIME", help="Budget for that, such as 90s or 5m. Default: 60s.")
 ]
+Metrics = Annotated[
+    bool | None,
+    typer.Option("--metrics/--no-metrics", help="Also write metrics.csv, for Ascend's accuracy standards."),
+]
+Standards = Annotated[
+    Path | None, typer.Option("--standards", metavar="FILE", help="Write metrics.csv by the thresholds in this file.")
+]

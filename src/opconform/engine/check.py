@@ -28,6 +28,7 @@ from opconform.engine.settings import CheckSettings
 from opconform.engine.verdict import Stop, raised, wrong
 from opconform.errors import CaseError, describe_error
 from opconform.numerics.evaluation import Tensors
+from opconform.results.metrics import Metrics
 from opconform.results.model import Result, Status, Symptom
 from opconform.tensors.buffers import HostTensor
 from opconform.tensors.raw import Extent, overlap, same_bits
@@ -81,11 +82,12 @@ class CaseCheck:
         self._earlier_inputs: dict[tuple[str, TensorSpec], Placed] = {}
         self._kept = KeptResults(backend)
         self._odd_format: str | None = None
+        self._metrics: dict[str, Metrics] | None = None
 
     def run(self) -> Result:
         closeness, outcome, at = 0.0, Result(Status.PASS), 0
         for position, call in enumerate(self.case.calls):
-            self._position, self._attempt, self._inputs = position, 0, {}
+            self._position, self._attempt, self._inputs, self._metrics = position, 0, {}, None
             referee = self._referees(call.op)
             was_declined = self.troubled and outcome.status is Status.UNSUPPORTED
             try:
@@ -108,7 +110,7 @@ class CaseCheck:
 
     def _result(self, verdict: Result, position: int, closeness: float) -> Result:
         calls = len(self.case.calls)
-        details: dict[str, Any] = {"formats": self._formats or None}
+        details: dict[str, Any] = {"formats": self._formats or None, "metrics": self._metrics}
         if self._seconds:
             details["device_seconds"] = round(sum(self._seconds.values()), 6)
         if verdict.status is Status.PASS:
@@ -153,6 +155,7 @@ class CaseCheck:
                 name in judged and same_bits(got, judged[name]) for name, got in results.items()
             ):
                 latest, judged = referee.verdict(results), results
+                self._metrics = latest.metrics
                 if latest.status.fails:
                     is_unmeant = {latest.tensor, *(latest.also or ())} <= set(run.unsure)
                     return Result(Status.UNSUPPORTED, NO_SECOND_DERIVATIVE) if is_unmeant else latest

@@ -12,6 +12,7 @@ from torch import Tensor
 from opconform.cases.model import Call, Shape
 from opconform.cases.names import OUTPUT, is_result, result_label
 from opconform.engine.forms import check_form, forms_of
+from opconform.engine.measure import ErrorSums, combined, error_sums
 from opconform.engine.pieces import Addend, Piece, PieceVerdict, Totals, refusal, worst_element
 from opconform.engine.settings import CheckSettings
 from opconform.engine.verdict import Stop, wrong
@@ -24,6 +25,7 @@ from opconform.numerics.precision import FP8, HALVES, Precision
 from opconform.numerics.rtol import RtolTally
 from opconform.operators.blocks import Block, Region, block_operands
 from opconform.operators.registry import get_reference
+from opconform.results.metrics import Metrics, Standards
 from opconform.results.model import Result, Status, Symptom, Worst
 from opconform.tensors.threads import map_blocks
 from opconform.tensors.values import TORCH_DTYPES
@@ -64,8 +66,12 @@ class Judge:
             if failure := check_form(forms, name, got):
                 return failure
         self._whole.got = results
-        if self.settings.check == "rtol":
-            return self._by_rtol(results)
+        verdict = self._by_rtol(results) if self.settings.check == "rtol" else self._by_bounds(results)
+        if self.settings.standards is not None:
+            verdict.metrics = self._metrics(results, self.settings.standards)
+        return verdict
+
+    def _by_bounds(self, results: Tensors) -> Result:
         try:
             if self._in_blocks:
                 parts = self._in_each_block(results, _judge_and_forget, map_blocks)
@@ -116,6 +122,20 @@ class Judge:
             for name, term in terms.items():
                 totals.add(name, precisions[name], term)
         return everything + [judge(totals, name, results[name][()], ()) for name in totals.expectations]
+
+    def _metrics(self, results: Tensors, standards: Standards) -> dict[str, Metrics]:
+        """Of the results that have elements, and one right answer to be measured against."""
+
+        def measure(piece: Piece, name: str, got: Tensor, region: Region) -> tuple[str, ErrorSums | None]:
+            expected = piece.in_view_of_results(piece.expectations[name])
+            return name, None if expected.undecided or not got.numel() else error_sums(got, expected.exact, standards)
+
+        if self._in_blocks:
+            parts = self._in_each_block(results, measure, map_blocks)
+        else:
+            parts = [measure(self._whole, name, got, ()) for name, got in results.items()]
+        blocks = {name: [sums for each, sums in parts if each == name] for name in results}
+        return {name: combined([*filter(None, sums)], standards) for name, sums in blocks.items() if sums and all(sums)}
 
     def _by_rtol(self, results: Tensors) -> Result:
         tallies = {name: RtolTally(self.settings.prec, self.settings.prec16) for name in results}

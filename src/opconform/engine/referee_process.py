@@ -182,13 +182,13 @@ class _Server:
         return rest, buffers
 
     def _verdict(self, results: Tensors, large_forms: dict[str, Any] | None = None) -> Result | float | None:
-        """A pass goes by its closeness alone."""
+        """A pass without metrics goes by its closeness alone."""
         if large_forms:
             results = cast(
                 Tensors, {name: _LargeResult(self._fetch, name, *form) for name, form in large_forms.items()}
             )
         verdict = self._referee.verdict(results)
-        return verdict.closeness if verdict.status is Status.PASS else verdict
+        return verdict.closeness if verdict.status is Status.PASS and verdict.metrics is None else verdict
 
     def _fetch(self, request: _Fetch) -> Tensor:
         with self._fetching:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from opconform.numerics.allowances import Allowances
+from opconform.results.metrics import Standards
 
 CHECKS = ("bounds", "rtol")
 
@@ -26,6 +27,8 @@ class CheckSettings:
     operator_files: tuple[str, ...] = ()
     #: Whether a result whose memory format differs from torch's is wrong.
     check_strides: bool = False
+    #: Asks for each result's `Metrics`, some of which depend on these thresholds.
+    standards: Standards | None = None
 
     def operator_paths(self) -> list[Path]:
         return [Path(file) for file in self.operator_files]

@@ -26,7 +26,7 @@ from opconform.reports.facts import (
 )
 from opconform.reports.text import SIMULATED, describe_failure, failure_note, plural, printable, rerun_command
 from opconform.results.findings import Finding
-from opconform.results.folder import HTML
+from opconform.results.folder import HTML, METRICS
 from opconform.results.harm import Harm
 from opconform.results.model import Status
 from opconform.results.run_info import RunInfo
@@ -177,6 +177,8 @@ def _next_steps(info: RunInfo, summary: Summary, findings: Sequence[Finding], fo
         first = findings[0]
         command = shlex.join(["python", str(folder / first.repro)]) if first.repro else rerun_command(first.case, info)
         steps.append(f"Start with finding 1: {command}")
+    if info.standards:
+        steps.append(f"The figures for Ascend's accuracy standards are in {folder / METRICS}")
     if info.left_out:
         limit = ", and without --max-elements" if any("elements" in reason for reason in info.left_out) else ""
         steps.append(f"To check the cases that were left out, run it again with --resume{limit}.")

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from opconform.declaration.registry import OPERATORS
 from opconform.errors import UsageError
 from opconform.results.error_text import cause
+from opconform.results.metrics import Metrics
 from opconform.results.model import OF_VALUES, Result, Status, Symptom, Worst
 from opconform.results.run_info import RunInfo
 
@@ -69,6 +70,7 @@ class Baseline:
         self._checked: set[str] = set()
         self._failures: dict[str, Result] = {}
         self._crashing_kins: set[str] = set()
+        self._metrics: dict[str, dict[str, Metrics]] = {}
         #: Cases on which the backend under test crashes only at times.
         self.unsteady: set[str] = set()
         self.add(results)
@@ -79,6 +81,8 @@ class Baseline:
                 self._checked.add(result.case)
             if result.status.fails:
                 self._failures[result.case] = result
+            if result.metrics:
+                self._metrics[result.case] = result.metrics
             if result.status is Status.CRASH:
                 self._crashing_kins.add(kin_of(result))
 
@@ -112,8 +116,10 @@ class Baseline:
         return None
 
     def mark(self, result: Result, ours: RunInfo) -> str | None:
-        """Sets `result.inherited`. For a failure that cannot be compared, it returns why."""
+        """Sets `inherited` and `baseline_metrics`. For a failure that cannot be compared, it returns why."""
         result.inherited = False
+        is_same_data = self.info.seed == ours.seed
+        result.baseline_metrics = self._metrics.get(result.case) if result.metrics and is_same_data else None
         if not result.status.fails:
             return None
         if obstacle := self.obstacle(ours, result.op):

@@ -22,7 +22,7 @@ from opconform.results.stored import validated
 
 DEFAULT_FOLDER = Path("opconform-results")
 RUN, JOURNAL, FINDINGS, REPRO = "run.json", "results.jsonl", "findings.json", "repro"
-JUNIT, HTML, MARKDOWN = "junit.xml", "report.html", "summary.md"
+JUNIT, HTML, MARKDOWN, METRICS = "junit.xml", "report.html", "summary.md", "metrics.csv"
 _LOCK, _PARTIAL = ".opconform-lock", ".opconform-partial"
 _REPORTS = (JUNIT, HTML, MARKDOWN)
 _DERIVED = (FINDINGS, *_REPORTS)
@@ -105,6 +105,14 @@ class ResultsFolder:
             except UsageError as error:
                 raise UsageError(f"will not overwrite {self.path / taken[0]}: {error}. Choose another --out") from None
 
+    def check_room_for_metrics(self) -> None:
+        if os.path.lexists(self.path / METRICS) and not self._has_our_metrics():
+            raise UsageError(f"will not overwrite {self.path / METRICS}: no run wrote it. Choose another --out")
+
+    def _has_our_metrics(self) -> bool:
+        """Training programs often write a file of that name too."""
+        return self.has_run() and self.info().standards is not None
+
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Creates the folder, and keeps other runs out of it."""
@@ -123,6 +131,8 @@ class ResultsFolder:
 
     def start(self, info: RunInfo) -> None:
         """Replace an earlier run's files, and no others."""
+        if info.standards:
+            self.check_room_for_metrics()
         with self._writing():
             if self.has_run():
                 (self.path / JOURNAL).write_bytes(b"")
@@ -145,7 +155,8 @@ class ResultsFolder:
 
     def clear_derived(self) -> None:
         scripts = [each for each in (self.path / REPRO).glob("*.py") if _REPRO_NAME.fullmatch(each.name)]
-        for path in (*scripts, *(self.path / name for name in _DERIVED)):
+        names = (*_DERIVED, METRICS) if self._has_our_metrics() else _DERIVED
+        for path in (*scripts, *(self.path / name for name in names)):
             path.unlink(missing_ok=True)
 
     def write_info(self, info: RunInfo) -> None:

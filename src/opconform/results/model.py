@@ -11,6 +11,7 @@ from opconform.cases.layouts import PERMUTED, layout_of
 from opconform.cases.model import Call, Case
 from opconform.cases.names import INDICES, is_result
 from opconform.results.error_text import telling_lines
+from opconform.results.metrics import Metrics
 from opconform.results.stored import Element, spelled, validated
 
 #: Tells the reader of a crash that its case does not repeat it.
@@ -146,6 +147,13 @@ class Result:
     lacks_backward: bool = False
     #: For a pass: how a result's memory format differs from torch's. With `--check-strides` that is a failure.
     odd_format: str | None = None
+    #: The path of the layer that made the call, where it is known.
+    module: str | None = None
+    #: For a call of a watched program: the step that it belongs to, from 1.
+    step: int | None = None
+    #: With `--metrics`: the errors of each tensor of the last call that ran, and those of the baseline.
+    metrics: dict[str, Metrics] | None = None
+    baseline_metrics: dict[str, Metrics] | None = None
 
     def __post_init__(self) -> None:
         self.message = self.message or self.reason or ""
@@ -224,6 +232,9 @@ class Result:
             data["worst"] = {name: spelled(value) for name, value in vars(self.worst).items()}
         if self.error is not None:
             data["error"] = spelled(self.error)
+        for key in ("metrics", "baseline_metrics"):
+            if key in data:
+                data[key] = {name: vars(each) for name, each in data[key].items()}
         return data
 
     @classmethod

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from opconform.results.gate import Support, Tally, regressions
+from opconform.results.metrics import Standards
 from opconform.version import __version__
 
 #: Of the whole results folder. Raise it, with a step in `migration.py`, when older readers would misread a file.
@@ -70,6 +71,8 @@ class RunInfo:
     operators_left_out: list[str] = field(default_factory=list)
     #: The operators that the programs behind captured case files ran, and that those files leave out.
     uncovered: list[str] = field(default_factory=list)
+    #: With `--metrics`: the thresholds by which `metrics.csv` judges.
+    standards: Standards | None = None
 
     def lacks_results(self, total: int) -> bool:
         """Whether a folder with `total` results lacks any that the run did not leave out on purpose."""
@@ -92,6 +95,7 @@ class RunInfo:
             "seed": self.seed,
             "suite or list of cases": self.fingerprints.get("cases"),
             "way of judging": self.rerun_options,
+            "choice of --metrics or --standards": self.standards,
             "library version": {name: each for name, each in self.versions.items() if name not in ("python", "numpy")},
         }
 

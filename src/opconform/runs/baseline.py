@@ -1,4 +1,4 @@
-"""`--baseline`: a stored run, or a backend that is given the cases that failed."""
+"""`--baseline`: a stored run, or a backend that is given the cases that failed or were measured."""
 
 from __future__ import annotations
 
@@ -61,13 +61,14 @@ class LiveBaseline(Baseline):
         self._runner = None
 
     def catch_up(self, results: Callable[[], Iterable[Result]]) -> None:
-        failed = [result.case for result in results() if result.status.fails and result.case not in self._checked]
-        with closing(self._open_runner()) as runner, Meter("checking the baseline", len(failed)) as meter:
+        wanted = (result.case for result in results() if result.status.fails or result.metrics)
+        lacking = [case for case in wanted if case not in self._checked]
+        with closing(self._open_runner()) as runner, Meter("checking the baseline", len(lacking)) as meter:
             runner.start()
-            for done, result in enumerate(runner.run(_tasks(failed)), 1):
+            for done, result in enumerate(runner.run(_tasks(lacking)), 1):
                 self.add([result])
                 if meter.is_due():
-                    meter.show(done, f"{done:,} of {len(failed):,} failing cases")
+                    meter.show(done, f"{done:,} of {len(lacking):,} cases")
             kins = {kin_of(result) for result in results() if self.is_by_luck(result) and not self.shares(result)}
             if kins:
                 self.add(runner.run(_tasks(result.case for result in results() if kin_of(result) in kins)))

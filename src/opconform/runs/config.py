@@ -15,6 +15,7 @@ from opconform.errors import UsageError, suggest
 from opconform.language.toml import read_toml
 from opconform.numerics.allowances import Allowances
 from opconform.results.folder import DEFAULT_FOLDER
+from opconform.results.metrics import SHIPPED_STANDARDS, Standards
 from opconform.runs.schedule import Limits
 from opconform.suites.targets import DEFAULT_SUITE, SUITES, Selection
 
@@ -45,6 +46,8 @@ class Config:
     max_failures: int | None = None
     time: str | None = None
     max_elements: int | None = None
+    metrics: bool = False
+    standards: Path | None = None
 
     def limits(self) -> Limits:
         for name in ("max_failures", "max_elements"):
@@ -71,7 +74,17 @@ class Config:
             timeout=self.timeout,
             operator_files=files,
             check_strides=self.check_strides,
+            standards=self._standards(),
         )
+
+    def _standards(self) -> Standards | None:
+        if not self.metrics:
+            return None
+        path = self.standards or SHIPPED_STANDARDS
+        try:
+            return Standards.from_toml(read_toml(path))
+        except ValueError as error:
+            raise UsageError(f"{path}: {error}; start from a copy of {SHIPPED_STANDARDS}") from None
 
     def selection(self) -> Selection:
         return Selection.parse(self.op, self.dtype)
@@ -80,16 +93,18 @@ class Config:
 #: For each key of a configuration file: the types that it takes, and whether it takes a list of them.
 _KEYS: dict[str, tuple[tuple[type, ...], bool]] = {
     **dict.fromkeys(("targets", "op", "dtype", "allow", "operators"), ((str,), True)),
-    **dict.fromkeys(("backend", "out", "check", "expect", "baseline"), ((str,), False)),
+    **dict.fromkeys(("backend", "out", "check", "expect", "baseline", "standards"), ((str,), False)),
     **dict.fromkeys(("prec", "prec16", "timeout"), ((float, int), False)),
     **dict.fromkeys(("seed", "repeat", "jobs", "max-failures", "max-elements"), ((int,), False)),
-    **dict.fromkeys(("shrink", "check-strides"), ((bool,), False)),
+    **dict.fromkeys(("shrink", "check-strides", "metrics"), ((bool,), False)),
     **dict.fromkeys(("shrink-time", "time"), ((str, int, float), False)),
 }
 
 
 def configure(**given: Any) -> Config:
     chosen = {name: value for name, value in given.items() if value is not None and value != []}
+    if "standards" in chosen:
+        chosen.setdefault("metrics", True)
     return replace(Config(), **{**_checked(*_project_table()), **chosen})
 
 
@@ -139,7 +154,7 @@ def _checked(table: Any, path: Path) -> dict[str, Any]:
 
 def _located(key: str, value: Any, folder: Path) -> Any:
     """A path in the file is relative to the file."""
-    if key in ("out", "expect", "operators"):
+    if key in ("out", "expect", "operators", "standards"):
         return folder / value
     is_case_file = key == "targets" and value not in SUITES and "(" not in value
     if is_case_file or (key == "backend" and kernels_path(value)) or (key == "baseline" and not is_backend(value)):

@@ -137,6 +137,8 @@ class Run:
         info = replace(self._describe(runner, cases), baseline=name or "")
         if self.baseline and (obstacle := self.baseline.obstacle(info)):
             self._warn(f"no failure can be compared with the baseline {name}: {obstacle}")
+        if self.baseline and info.standards and not self.baseline.info.standards:
+            self._warn(f"metrics.csv will have no ratios: the baseline {name} ran without --metrics")
         return info
 
     def _describe(self, runner: Runner, cases: str = "") -> RunInfo:
@@ -157,6 +159,7 @@ class Run:
             rerun_options=settings.options(),
             targets=self.config.targets,
             uncovered=uncovered_by(self.config.targets),
+            standards=settings.standards,
             fingerprints={name: digest for name, digest in fingerprints.items() if digest},
             started=datetime.now(timezone.utc).isoformat(timespec="seconds"),
         )
