@@ -20,7 +20,7 @@ from opconform.results.model import Result, Status
 WRONG_VALUE = (Status.WRONG, Status.IMPRECISE)
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=512)  # room for all the alternatives, since each case goes through them in turn
 def _backend(name: str) -> VariantBackend:
     """Kept between batches, as a device's state would be."""
     keep_freed_memory()
