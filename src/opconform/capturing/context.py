@@ -12,7 +12,8 @@ from opconform.capturing.ledger import Ledger
 from opconform.capturing.output import CaseFile, comment
 from opconform.custom.files import REGISTERED_IN
 from opconform.errors import UsageError
-from opconform.intercept.program_watcher import ProgramWatcher
+from opconform.intercept.places import Places
+from opconform.intercept.program_watcher import PROCESSES, ProgramWatcher
 from opconform.language.files import NOT_COVERED
 from opconform.reports.text import plural, printable
 
@@ -33,7 +34,7 @@ class capture:
             raise UsageError("save_tensors takes a count from 0, and needs a path to save beside")
         self._file = file = None if path is None else CaseFile(path, force=force)
         self._ledger = Ledger(file.append, file.tensors, save_tensors) if file else Ledger()
-        self._watcher = ProgramWatcher(self._ledger)
+        self._watcher = ProgramWatcher(self._ledger, Places())
         self._stack = ExitStack()
         self._kept_earlier = False
 
@@ -82,7 +83,8 @@ class capture:
         missed = [
             f"Not recorded, {plural(count, 'call')} of {why}" for why, count in self._watcher.missed.copy().items()
         ]
-        missed += [f"Not recorded: {what}" for what in sorted(self._watcher.unwatched.copy())]
+        advice = {PROCESSES: "; use opconform.capture() inside them"}
+        missed += [f"Not recorded: {what}{advice.get(what, '')}" for what in sorted(self._watcher.unwatched.copy())]
         if unseen := sorted(REGISTERED_IN.keys() - self._ledger.operators()):
             missed.append(f"No case for the registered {', '.join(unseen)}: only torch calls of that name are seen.")
         if own := sorted(REGISTERED_IN.keys() & self._ledger.operators()):

@@ -16,6 +16,8 @@ from opconform.cases.model import Arguments, Call, Fill, Grad, tensors_among, wi
 from opconform.cases.names import OUT
 from opconform.declaration.calls import make_call, replace_call
 from opconform.declaration.registry import get_operator
+from opconform.intercept.observer import ObservedCall, Observer
+from opconform.intercept.places import Place
 from opconform.intercept.tensors import describe_tensor
 from opconform.operators.invoke import spelled_arguments
 from opconform.reports.text import plural
@@ -68,7 +70,8 @@ class _DistinctCall:
         return self.filled(grad=replace(grad, fill=self.backward[grad].gradient.fill(dtype)))
 
 
-class RecordedCall(NamedTuple):
+@dataclass
+class RecordedCall(ObservedCall):
     """One call, as its backward pass needs to know it. It holds no tensor."""
 
     ledger: Ledger
@@ -83,7 +86,7 @@ class RecordedCall(NamedTuple):
         self.ledger.add_backward(self, gradient, wrt)
 
 
-class Ledger:
+class Ledger(Observer):
     """The observer of a capture.
 
     `on_new` hears of each line when it first appears. `folder` gets the tensors of `save` calls of each line.
@@ -94,7 +97,8 @@ class Ledger:
         self._entries: dict[str, _DistinctCall] = {}
         self._lock = threading.RLock()
 
-    def forward(self, op: str, args: Arguments, place: str, wrt: tuple[str, ...]) -> RecordedCall:
+    def forward(self, op: str, args: Arguments, place: Place, wrt: tuple[str, ...]) -> RecordedCall:
+        label = place.layer.label if place.layer else place.line
         tensors = tensors_among(args, Tensor)
         call = make_call(op, spelled_arguments(args, {name: describe_tensor(each) for name, each in tensors.items()}))
         if OUT in call.written:
@@ -106,7 +110,7 @@ class Ledger:
                 entry.ranges[name].add(tensor)
             self._entries[call.text] = entry
             entry.count += 1
-            entry.places[place] = None
+            entry.places[label] = None
             saved = None
             if self._save and (entry.saves[wrt] < self._save or (was_finite and not _is_finite(entry))):
                 entry.saves[wrt] += 1
@@ -114,7 +118,7 @@ class Ledger:
                 entry.saved.append(entry.filled(saved))
             if saved or entry.count == 1:
                 self._on_new(entry.filled(saved).text)
-        return RecordedCall(self, entry, place, saved)
+        return RecordedCall(self, entry, label, saved)
 
     def add_error(self, recorded: RecordedCall, error: str) -> None:
         with self._lock:

@@ -10,11 +10,11 @@ from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
 from pathlib import Path
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from opconform.cases.model import Fill
 from opconform.cases.vocabulary import DTYPES
+from opconform.intercept.tensors import as_array
 from opconform.numerics.precision import FP8
 
 RANGE_DIGITS = 2
@@ -68,8 +68,7 @@ def save_tensor(tensor: Tensor, folder: Path) -> Fill | None:
     """A .npy file named after its contents, so that shared tensors are stored once and nothing is overwritten."""
     if tensor.is_meta or not tensor.numel():
         return None
-    values = tensor.detach().cpu()
-    array = (values.float() if values.dtype in (torch.bfloat16, *FP8) else values).contiguous().numpy(force=True)
+    array = as_array(tensor)
     digest = hashlib.blake2b(f"{array.dtype} {array.shape}".encode(), digest_size=8)
     digest.update(array.data)
     path = folder / f"{digest.hexdigest()}.npy"

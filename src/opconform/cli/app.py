@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from opconform.cli import backends, capture, diff, expect, fuzz, listing, report, run, selftest, test
+from opconform.cli import backends, capture, diff, expect, fuzz, listing, report, run, selftest, test, watch
 from opconform.cli.starting import RunCommand
 from opconform.version import __version__
 
@@ -30,6 +30,7 @@ def opconform(
 
 
 app.command("run", cls=RunCommand)(run.run)
+app.command("watch", context_settings={"allow_interspersed_args": False})(watch.watch)
 app.command("list")(listing.list_cases)
 app.command("backends")(backends.backends)
 app.command("test")(test.test)

@@ -75,3 +75,6 @@ Metrics = Annotated[
 Standards = Annotated[
     Path | None, typer.Option("--standards", metavar="FILE", help="Write metrics.csv by the thresholds in this file.")
 ]
+Program = Annotated[
+    list[str], typer.Argument(metavar="SCRIPT [ARG]...", help="All that follows the script is passed to it.")
+]

@@ -43,8 +43,8 @@ def error_sums(got: Tensor, exact: Tensor, standards: Standards) -> ErrorSums:
     odd = ~finite & ~same_values(values, rounded)
     error, size = torch.where(finite, (values - right).abs(), 0), torch.where(finite, right.abs(), 0)
     relative, dtype = error / (size + NEAR_ZERO), DTYPE_NAMES[got.dtype]
-    figures = (error.max(), relative.max(), relative.sum(), error.square().sum())
-    sums = ErrorSums(dtype, len(error), int(odd.sum()), *map(float, figures))
+    max_abs, mare, total, squares = map(float, (error.max(), relative.max(), relative.sum(), error.square().sum()))
+    sums = ErrorSums(dtype, len(error), int(odd.sum()), max_abs, mare, total, squares)
     if (limits := standards.for_dtype(dtype)) is None:
         return sums
     info = torch.finfo(got.dtype)

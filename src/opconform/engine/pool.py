@@ -74,7 +74,9 @@ class WorkerPool:
             worker.stop()
 
     def close(self) -> None:
-        self.release()
+        """For good, even if another thread has more requests."""
+        for worker in self._workers:
+            worker.close()
 
     def localise(self, text: str) -> str:
         return text

@@ -55,6 +55,8 @@ def foreach_calls(func: Any, args: Sequence[Any]) -> list[tuple[Any, list[Any]]]
     name = torch_name(func)
     if not name.startswith(_FOREACH) or not hasattr(Tensor, method := name.removeprefix(_FOREACH)):
         return None
+    if not args or not isinstance(args[0], (list, tuple)):
+        return None
     columns = [each if isinstance(each, (list, tuple)) else [each] * len(args[0]) for each in args]
     return [(getattr(Tensor, method), list(row)) for row in zip(*columns)]
 

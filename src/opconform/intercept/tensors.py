@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch._C import _functorch as functorch
@@ -14,6 +15,7 @@ from opconform.cases.layouts import PERMUTED, Layout
 from opconform.cases.model import TensorSpec
 from opconform.cases.vocabulary import LAYOUTS, NPU_FORMATS
 from opconform.errors import CaseError
+from opconform.numerics.precision import FP8
 from opconform.tensors.values import DTYPE_NAMES
 
 #: Bytes. A dense tensor that starts off such a boundary is `offset`.
@@ -27,7 +29,7 @@ class OtherDtype(CaseError):
 
 
 class UnreadableTensor(Exception):
-    """A tensor that only stands for the one that a kernel gets."""
+    """A tensor that only stands for the one that a kernel gets, or that cannot be had."""
 
 
 def wrappers(tensor: Tensor) -> Iterator[Tensor]:
@@ -72,3 +74,9 @@ def describe_tensor(tensor: Tensor) -> TensorSpec:
     if geometry(shape, permuted := str(Layout(PERMUTED, order, is_unaligned))).strides == strides:
         return TensorSpec(dtype, shape, permuted)
     return TensorSpec(dtype, shape, "strides", strides=strides)
+
+
+def as_array(tensor: Tensor) -> np.ndarray:
+    """The values in row-major order, for a .npy file. Dtypes that NumPy lacks become float32."""
+    values = tensor.detach().cpu()
+    return (values.float() if values.dtype in (torch.bfloat16, *FP8) else values).contiguous().numpy(force=True)

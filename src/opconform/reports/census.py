@@ -10,6 +10,7 @@ from typing import IO, NamedTuple
 
 from opconform.cases.vocabulary import NPU_FORMATS
 from opconform.reports.facts import clipped
+from opconform.reports.layers import layer_name
 from opconform.reports.states import STATES, state_of
 from opconform.reports.text import describe_failure, printable
 from opconform.results.findings import Finding
@@ -89,6 +90,8 @@ class Census:
         if result.status is Status.PASS:
             return case, cell, state, self._count_closeness(result.closeness, case)
         detail = clipped(describe_failure(result), DETAIL_LENGTH)
+        if result.module or result.step:
+            detail = f"in {printable(layer_name(result))}\n{detail}"
         if (known := result.known) is not None:
             detail = f"{result.status}, as expected: {printable(known)}\n{detail}"
             listed = known in self.known_reasons or len(self.known_reasons) < KNOWN_REASONS

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import math
-
 from opconform.numerics.allowances import MEANINGS
-from opconform.reports.text import SIMULATED, describe_failure, plural, printable
+from opconform.reports.layers import name_layers
+from opconform.reports.text import SIMULATED, describe_failure, error_share, plural, printable
 from opconform.results.findings import NOT_EXPLAINED, Finding
-from opconform.results.model import OF_VALUES, Result
+from opconform.results.model import OF_VALUES
 from opconform.results.run_info import RunInfo
 from opconform.results.summary import Summary
 
@@ -51,6 +50,17 @@ def baseline_notes(info: RunInfo) -> list[str]:
     ]
 
 
+def program_notes(info: RunInfo) -> list[str]:
+    """Of a watched program."""
+    if not info.program:
+        return []
+    uncovered = [f"the operators {', '.join(info.uncovered)}"] if info.uncovered else []
+    notes = [f"{info.program_end[0].upper()}{info.program_end[1:]}."] if info.program_end else []
+    return [
+        one_line(each, 1000) for each in (*notes, *(f"Not judged: {what}." for what in (*uncovered, *info.not_judged)))
+    ]
+
+
 def result_notes(summary: Summary) -> list[str]:
     notes = [
         f"{count:,} imprecise result{'s are of one kind,' if count > 1 else ' is explained by'} {MEANINGS[kind]}: "
@@ -70,6 +80,7 @@ def result_notes(summary: Summary) -> list[str]:
 def caveats(info: RunInfo, total: int) -> list[str]:
     """What a reader must know before trusting the verdict."""
     notes = [SIMULATED] * info.simulated + gaps(info, total) + regression_notes(info) + baseline_notes(info)
+    notes += program_notes(info)
     if info.shard and info.shard[1] > 1:
         notes.append(f"This is only shard {info.shard[0]} of {info.shard[1]}.")
     return notes
@@ -77,6 +88,7 @@ def caveats(info: RunInfo, total: int) -> list[str]:
 
 def run_facts(info: RunInfo) -> dict[str, str]:
     facts = {
+        "Program": info.program,
         "Backend": info.backend,
         "Device": info.device,
         "Versions": ", ".join(
@@ -94,11 +106,13 @@ def explanation(finding: Finding) -> list[tuple[str, str]]:
     worst = finding.worst_result if finding.worst_case != finding.case and finding.largest_error else None
     worst = None if worst and worst.reason == finding.result.reason and worst.worst is None else worst
     rows = [
+        ("Layers", name_layers(finding.modules)),
         ("Worst", worst and f"{worst.case}\n{clipped(describe_failure(worst), 2 * LINE_LENGTH)}"),
         *(("Needs", each) for each in finding.needs),
         ("Any", ", ".join(finding.irrelevant)),
         ("Where", finding.where),
         ("Looks", finding.looks),
+        ("Data", ", ".join(finding.data)),
         *(("Note", each) for each in finding.notes),
     ]
     return [(label, text) for label, text in rows if text]
@@ -113,11 +127,6 @@ def extent(finding: Finding) -> str:
     )
     worst = finding.worst_result or finding.result
     return f"{cases}, with errors up to {error_share(worst)}" if worst.symptom in OF_VALUES else cases
-
-
-def error_share(result: Result) -> str:
-    error = result.relative_error
-    return "NaN or infinity" if math.isinf(error) else f"{100 * error:.3g}%" if error >= 1e-4 else f"{error:.1e}"
 
 
 def unexplained_failures(failures: int, findings: list[Finding]) -> int:

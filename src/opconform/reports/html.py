@@ -16,6 +16,7 @@ from opconform.cases.vocabulary import DTYPE_SPELLINGS
 from opconform.reports.census import Census, script_json
 from opconform.reports.facts import caveats, clipped, count_findings, explanation, extent, result_notes, run_facts
 from opconform.reports.heatmap import heat_maps
+from opconform.reports.layers import how_badly, layer_lines
 from opconform.reports.matrix import MANY_OPERATORS, Matrix, build_matrix, family_of, in_order, short_count
 from opconform.reports.states import FAILING, MEANINGS, STATES, TONES, state_of
 from opconform.reports.text import describe_failure, plural, printable, rerun_command
@@ -56,6 +57,8 @@ def write_html(file: IO[str], info: RunInfo, summary: Summary, findings: list[Fi
         bars=[(count, round(100 * math.log1p(count) / tallest)) for count in census.histogram] if tallest else [],
         findings_count=count_findings(summary.failures, findings),
         result_notes=result_notes(summary),
+        layer_lines=layer_lines(summary.layers),
+        how_badly=how_badly,
         number="{:,}".format,
         clipped=clipped,
         describe_failure=describe_failure,

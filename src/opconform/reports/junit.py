@@ -7,6 +7,7 @@ from typing import IO
 from xml.sax.saxutils import escape, quoteattr
 
 from opconform.reports.facts import clipped
+from opconform.reports.layers import layer_name
 from opconform.reports.text import SIMULATED, describe_failure, printable, rerun_command
 from opconform.results.model import Result, Status
 from opconform.results.run_info import RunInfo
@@ -35,9 +36,11 @@ def _errors_of_the_run(info: RunInfo, summary: Summary) -> list[tuple[str, str, 
     errors = []
     if info.failed_start:
         errors.append(("the run started", "failed start", info.failed_start))
+    if info.program_end:
+        errors.append(("the program ended well", "program", info.program_end))
     if info.missing_shards or info.lacks_results(summary.total):
         errors.append(("the run is complete", "incomplete", "results are missing"))
-    elif not summary.checked_anything and info.planned:
+    elif not summary.checked_anything and (info.planned or info.program):
         errors.append(("something was checked", "unchecked", "nothing was checked"))
     if info.regressions:
         errors.append(("nothing regressed", "regression", "\n".join(info.regressions)))
@@ -63,7 +66,8 @@ def write_junit(file: IO[str], info: RunInfo, summary: Summary, results: Iterabl
     file.write("</properties>\n")
     room = DETAIL_BYTES
     for result in results:
-        head = f"<testcase classname={attribute(result.op)} name={attribute(result.case)}"
+        name = result.case if result.step is None else f"{layer_name(result)}, step {result.step}: {result.case}"
+        head = f"<testcase classname={attribute(result.op)} name={attribute(name)}"
         head += f' time="{result.device_seconds or 0:.6f}"'
         if (tag := _tag(result)) is None:
             file.write(f"{head}/>\n")

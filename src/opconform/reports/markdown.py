@@ -16,6 +16,7 @@ from opconform.reports.facts import (
     run_facts,
     unexplained_failures,
 )
+from opconform.reports.layers import layer_lines
 from opconform.reports.text import describe_failure, plural, rerun_command
 from opconform.results.findings import Finding
 from opconform.results.merge import script_path
@@ -51,6 +52,7 @@ def write_markdown(
     facts = {**run_facts(info), "Cases": f"{summary.total:,} in {info.seconds:.1f} s: {counts or 'none'}"}
     blocks = [
         f"## {('✅', '❌', '⚠️')[status]} opconform: {verdict}",
+        *map(text, layer_lines(summary.layers)),
         *(f"> **{text(note)}**" for note in caveats(info, summary.total)),
         *map(text, result_notes(summary)),
         "\n".join(f"- **{name}:** {text(value)}" for name, value in facts.items()),

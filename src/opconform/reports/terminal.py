@@ -21,9 +21,11 @@ from opconform.reports.facts import (
     count_findings,
     explanation,
     extent,
+    program_notes,
     regression_notes,
     result_notes,
 )
+from opconform.reports.layers import layer_lines
 from opconform.reports.text import SIMULATED, describe_failure, failure_note, plural, printable, rerun_command
 from opconform.results.findings import Finding
 from opconform.results.folder import HTML, METRICS
@@ -67,6 +69,23 @@ def print_report(console: Console, info: RunInfo, summary: Summary, findings: Se
     _print_unchecked(console, summary)
     if not findings or summary.failures <= FEW:
         _print_failures(console, info, summary, skip={finding.case for finding in findings})
+    _print_conclusion(console, info, summary, findings, folder)
+
+
+def print_watch_report(
+    console: Console, info: RunInfo, summary: Summary, findings: Sequence[Finding], folder: Path
+) -> None:
+    if lines := layer_lines(summary.layers):
+        _print_note(console, "\n".join(lines), "bold red" if summary.failures else "bold green")
+    console.print()
+    print_header(console, info)
+    _print_unchecked(console, summary)
+    _print_conclusion(console, info, summary, findings, folder)
+
+
+def _print_conclusion(
+    console: Console, info: RunInfo, summary: Summary, findings: Sequence[Finding], folder: Path
+) -> None:
     if findings:
         _print_findings(console, info, summary, findings, folder)
     for result in summary.examples[Status.INVALID]:
@@ -82,7 +101,8 @@ def print_report(console: Console, info: RunInfo, summary: Summary, findings: Se
     if summary.inherited:
         statuses = ", ".join(f"{count:,} {status}" for status, count in summary.inherited_by_status.most_common())
         console.print(printable(f"\nInherited from the baseline {info.baseline}: {statuses}."), style="magenta")
-    if notes := [*baseline_notes(info), *result_notes(summary), *_next_steps(info, summary, findings, folder)]:
+    notes = [*program_notes(info), *baseline_notes(info), *result_notes(summary)]
+    if notes := notes + _next_steps(info, summary, findings, folder):
         console.print(printable("\n" + "\n".join(notes)), style="yellow")
     code, verdict = summary.verdict(info)
     counts = ", ".join(f"{count:,} {status}" for status, count in summary.count_table().items())
@@ -130,7 +150,7 @@ def _print_unchecked(console: Console, summary: Summary) -> None:
         console.print(printable(f"{ops.total():>6,} {status}: {reason} ({names})"), style="yellow")
     if rest := sum(ops.total() for _, ops in ranked[UNCHECKED_LINES:]):
         console.print(f"{rest:>6,} more were not checked; report.html gives each reason", style="yellow")
-    for result in summary.examples[Status.SKIPPED]:
+    for result in summary.examples[Status.SKIPPED][: FEW if summary.layers else None]:
         console.print(printable(f"{result.origin}: skipped {result.case}: {result.reason}"), style="yellow")
 
 
@@ -183,7 +203,9 @@ def _next_steps(info: RunInfo, summary: Summary, findings: Sequence[Finding], fo
         limit = ", and without --max-elements" if any("elements" in reason for reason in info.left_out) else ""
         steps.append(f"To check the cases that were left out, run it again with --resume{limit}.")
     elif not all(each.explained for each in findings):
-        steps.append("To explain the rest, run it again with --resume and a longer --shrink-time.")
+        steps.append(
+            f"To explain the rest, run it again with {'--resume and ' * (not info.program)}a longer --shrink-time."
+        )
     if summary.failures > FEW:
         if not info.baseline and info.backend != "cpu":
             steps.append("To set aside what torch's own kernels get wrong too, add --baseline cpu.")
@@ -191,7 +213,8 @@ def _next_steps(info: RunInfo, summary: Summary, findings: Sequence[Finding], fo
     return steps
 
 
-def _print_note(console: Console, note: str) -> None:
+def _print_note(console: Console, note: str, style: str = "bold red") -> None:
     headline, *rest = printable(note).split("\n")
-    console.print(f"\n{headline}", style="bold red")
-    console.print("\n".join(f"       {line}" for line in rest))
+    console.print(f"\n{headline}", style=style)
+    if rest:
+        console.print("\n".join(f"       {line}" for line in rest))

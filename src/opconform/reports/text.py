@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import shlex
 
@@ -47,3 +48,8 @@ def rerun_command(case: str, info: RunInfo) -> str:
 
 def failure_note(result: Result) -> str:
     return f"{result.status.upper()}  {printable(result.case)}\n{describe_failure(result)}"
+
+
+def error_share(result: Result) -> str:
+    error = result.relative_error
+    return "NaN or infinity" if math.isinf(error) else f"{100 * error:.3g}%" if error >= 1e-4 else f"{error:.1e}"

@@ -63,6 +63,10 @@ class Finding:
     explained: bool = True
     #: The lower precision that is its cause, as `--allow` names it.
     precision: str | None = None
+    #: The layers that made its calls, in the order in which they first ran.
+    modules: list[str] = field(default_factory=list)
+    #: The files beside its script that hold a program's real values, relative to the results folder.
+    data: list[str] = field(default_factory=list)
 
     @property
     def harm(self) -> Harm:

@@ -26,7 +26,7 @@ JUNIT, HTML, MARKDOWN, METRICS = "junit.xml", "report.html", "summary.md", "metr
 _LOCK, _PARTIAL = ".opconform-lock", ".opconform-partial"
 _REPORTS = (JUNIT, HTML, MARKDOWN)
 _DERIVED = (FINDINGS, *_REPORTS)
-_REPRO_NAME = re.compile(r"\w+_[0-9a-f]{8}\.py")
+_REPRO_NAME = re.compile(r"\w+_[0-9a-f]{8}\.(py|\w+\.npy)")
 _encode = json.JSONEncoder(allow_nan=False).encode
 
 
@@ -154,7 +154,7 @@ class ResultsFolder:
         self.write_results(map(update, self.results()))
 
     def clear_derived(self) -> None:
-        scripts = [each for each in (self.path / REPRO).glob("*.py") if _REPRO_NAME.fullmatch(each.name)]
+        scripts = [each for each in (self.path / REPRO).glob("*") if _REPRO_NAME.fullmatch(each.name)]
         names = (*_DERIVED, METRICS) if self._has_our_metrics() else _DERIVED
         for path in (*scripts, *(self.path / name for name in names)):
             path.unlink(missing_ok=True)

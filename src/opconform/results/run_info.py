@@ -69,8 +69,12 @@ class RunInfo:
     #: The operators of which nearly every case hung or crashed, and those of which no case ran.
     given_up: list[str] = field(default_factory=list)
     operators_left_out: list[str] = field(default_factory=list)
-    #: The operators that the programs behind captured case files ran, and that those files leave out.
+    #: The operators that the programs behind captured case files, or a watched one, ran and no case covers.
     uncovered: list[str] = field(default_factory=list)
+    #: For `watch`: the script or module, how it failed if it did, and what escaped beside the uncovered operators.
+    program: str = ""
+    program_end: str = ""
+    not_judged: list[str] = field(default_factory=list)
     #: With `--metrics`: the thresholds by which `metrics.csv` judges.
     standards: Standards | None = None
 

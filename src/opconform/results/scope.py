@@ -56,8 +56,9 @@ def limits_of(support: Support, unchecked: int, total: int) -> str:
 
 
 def not_covered(info: RunInfo) -> str:
-    """For a captured program, a sentence to follow the verdict, after a space."""
+    """For a captured or watched program, a sentence to follow the verdict, after a space."""
     if not (names := [re.sub(r"[^\w:. ]", "?", name) for name in info.uncovered]):
         return ""
     more = f" and {len(names) - UNCOVERED_NAMED} more" if len(names) > UNCOVERED_NAMED else ""
-    return f" The captured program also ran what no case covers: {', '.join(names[:UNCOVERED_NAMED])}{more}."
+    program = "program" if info.program else "captured program"
+    return f" The {program} also ran what no case covers: {', '.join(names[:UNCOVERED_NAMED])}{more}."

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from opconform.results.gate import Support
+from opconform.results.layers import Layers
 from opconform.results.model import Result, Status
 from opconform.results.run_info import RunInfo
 from opconform.results.scope import limits_of, not_covered, share_that_ran
@@ -47,6 +48,8 @@ class Summary:
         self.coverage: dict[str, Coverage] = defaultdict(Coverage)
         self.examples: dict[Status, list[Result]] = defaultdict(list)
         self.support = Support()
+        #: Of a watched program.
+        self.layers = Layers()
         #: `rejects(...)` cases, and those of them that passed.
         self._rejections = self._passed_rejections = 0
         for result in results:
@@ -56,6 +59,8 @@ class Summary:
         status, coverage = result.status, self.coverage[result.op]
         self.counts[status] += 1
         self.support.add(result)
+        if result.step is not None:
+            self.layers.add(result)
         if result.case.startswith("rejects("):
             self._rejections += 1
             self._passed_rejections += status is Status.PASS
@@ -130,6 +135,10 @@ class Summary:
             shared = f" Another {self.inherited:,} fail on the baseline too." * bool(self.inherited)
             failed = f"{self.failures:,} of {self.checked:,} checked cases failed"
             return 1, f"The backend does not conform: {failed}.{shared}"
+        if info.program_end:
+            return 2, f"No verdict: {info.program_end}. Until then, no call failed of {self.checked:,} checked."
+        if info.program and not self.total:
+            return 2, "No verdict: the program ran no call that opconform covers, or none that the options select."
         if info.regressions:
             return 1, "The backend has regressed: it does worse than its expectations file records."
         if not self.checked_anything:

@@ -126,6 +126,9 @@ class Run:
             from opconform.cluster.runner import ClusterRunner
 
             return ClusterRunner(self.scheduler, backend, self.settings, self._warn)
+        return self._pool(backend)
+
+    def _pool(self, backend: str) -> WorkerPool:
         backends, notes = resolve_backends(backend, self.settings)
         for note in notes:
             self._warn(note)

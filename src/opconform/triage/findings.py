@@ -6,7 +6,7 @@ import itertools
 import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from typing import TypeVar
@@ -62,10 +62,21 @@ class Triage:
         self.deadline = Deadline(time.monotonic() + seconds, STARTS_FACTOR * seconds)
         self._probes = [Probe(worker, self.deadline, settings.timeout) for worker in runner.workers()]
         self._hang_timeout = settings.timeout
+        self._results: Callable[[], Iterator[Result]] = folder.results
         self._writing = threading.Lock()
 
-    def run(self, progress: Callable[[int, int], None]) -> list[Finding]:
-        """Worst first. `progress` gets how many failures are explained, and of how many."""
+    def run(
+        self,
+        progress: Callable[[int, int], None],
+        failures: Sequence[Result] | None = None,
+        shrunk: Sequence[Cluster] = (),
+    ) -> list[Finding]:
+        """Worst first. `progress` gets how many failures are explained, and of how many.
+
+        `failures` stand in for the folder's results. The clusters in `shrunk` only need a script and a picture.
+        """
+        if failures is not None:
+            self._results = lambda: iter(failures)
         investigations = self._investigations()
         total = sum(each.left for each in investigations)
 
@@ -79,7 +90,9 @@ class Triage:
         least_left = min((probe.seconds_left() for probe in self._probes), default=0)
         self.deadline.end += max(FINISHING_SHARE * self.seconds - least_left, 0)
         self._in_threads(self._shrink_example, rounding, tick)
-        found = [(each, finding_of(each, explained=each not in left)) for each in (*clusters, *rounding, *left)]
+        found = [
+            (each, finding_of(each, explained=each not in left)) for each in (*shrunk, *clusters, *rounding, *left)
+        ]
         found.sort(key=lambda pair: harm_order(pair[1]))
         for _, finding in self._in_threads(
             self._illustrate, sorted(found, key=lambda pair: not pair[1].explained), tick
@@ -123,7 +136,7 @@ class Triage:
     def _investigations(self) -> list[Investigation]:
         by_kin: dict[tuple[Harm, str, bool], list[Failure]] = defaultdict(list)
         slowest, given_up = 0.0, self.folder.info().given_up
-        for result in self.folder.results():
+        for result in self._results():
             slowest = max(slowest, result.device_seconds or 0)
             if result.fails_run:
                 with suppress(CaseError):  # two long sequences together can pass the limits of a line
@@ -140,7 +153,7 @@ class Triage:
     def _history(self, failure: Failure) -> list[Call]:
         """What the failure's worker had run before it."""
         earlier: deque[str] = deque(maxlen=HISTORY)
-        for result in self.folder.results():
+        for result in self._results():
             if result.worker == failure.result.worker:
                 if result.case == failure.result.case:
                     break

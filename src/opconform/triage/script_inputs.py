@@ -27,6 +27,16 @@ def view(values, shape, strides, offset, length, poison):
     return buffer{to}.as_strided(shape, strides, offset)
 '''
 
+_SAVED = '''
+import os
+import numpy
+
+def saved(path):
+    """The values in a .npy file. A copy beside this script comes first, so that the two can be handed on."""
+    beside = os.path.join(os.path.dirname(__file__), os.path.basename(path))
+    return torch.from_numpy(numpy.load(beside if os.path.exists(beside) else path, allow_pickle=False))
+'''
+
 
 def source_of(value: Any) -> str:
     """Python for an argument or a number."""
@@ -78,8 +88,8 @@ class Inputs:
             return tensor_source(host.values[tuple(map(slice, shape))])
         if fill.kind == "data":
             cut = "".join(f":{size}, " for size in shape)
-            self.helpers["numpy"] = "import numpy"
-            return f"torch.from_numpy(numpy.load({fill.args[0]!r}))[{cut}].to({dtype})"
+            self.helpers["saved"] = _SAVED
+            return f"saved({fill.args[0]!r})[{cut}].to({dtype})"
         if fill.kind == "values":
             pattern = (
                 f"torch.tensor({source_of(list(fill.args))}, dtype=torch.{'float64' if spec.is_float else 'int64'})"
