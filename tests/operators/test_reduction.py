@@ -162,3 +162,14 @@ def test_a_high_mean_parts_the_variances(kernel, status):
 def test_other_spellings(function, args, kwargs, line):
     found = recognise(function, (X, *args), kwargs)
     assert (found and describe_call(*found).text) == line
+
+
+@pytest.mark.parametrize(("op", "order"), [("var", ""), ("vector_norm", ", ord=2")])
+def test_a_running_sum_may_lose_every_small_term_that_follows_a_large_one(op, order):
+    values = torch.tensor([4096.0, -4096.0, *[1.4, -1.4] * 200])  # 1.96 is just under half a step of 2 * 4096**2
+    judge = judge_of(f"{op}(f32[402].values({','.join(map(str, values.tolist()))}){order})")
+    total = sum(values.square(), torch.zeros(()))
+    assert total == 2 * 4096**2
+    right = total / 401 if op == "var" else total.sqrt()
+    assert blamed(judge, output=right) is None
+    assert blamed(judge, output=right * 0.9999) == "output"

@@ -56,6 +56,7 @@ class VarianceErrors(Slices):
         count, squares = self.count, self.squares
         running_mean = p.unit * (4 + count**0.5) * self.size * self.deviation
         error = p.sum_error(count + 4, squares, squares) + count * (self.mean_error(p).square() + running_mean)
+        error += self.drift_after_outliers((finite(self.x) - self.mean).square_(), p)
         if self.freedom:
             error = (error / self.freedom + p.tiny).where(self.y.isfinite(), 0)
         else:  # it is infinite, or NaN if the squares come to exactly 0
@@ -97,6 +98,7 @@ class Norm(Slices):
         terms = (sizes**order).where(sizes.isfinite() & (sizes > 0), 0)
         total = self.total(terms)
         slack = p.sum_error(self.count, total, total) + p.unit * self.total(terms * self._power_error(sizes, order))
+        slack += self.drift_after_outliers(terms, p)
         ends = [each.clamp(min=0) ** (1 / order) for each in (total - slack, total + slack)]
         error = torch.maximum(*((each - self.y).abs() for each in ends))
         error = error + p.unit * self._power_error(total, 1 / order) * (self.y + error) + p.tiny

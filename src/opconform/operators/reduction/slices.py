@@ -15,6 +15,9 @@ from opconform.numerics.precision import Precision
 from opconform.operators.reduction.along import Along
 from opconform.operators.reference import Reference
 
+#: A term is an outlier at this many times the mean.
+OUTLIER = 16
+
 
 class Slices:
     """The errors of one call. Its tensors keep every dimension, so that they broadcast against the input."""
@@ -38,6 +41,14 @@ class Slices:
 
     def total(self, terms: Tensor) -> Tensor:
         return terms.sum(self.dims, keepdim=True)
+
+    def drift_after_outliers(self, terms: Tensor, p: Precision) -> Tensor:
+        """More error for a sum of positive terms, beside `sum_error`, whose running sum is half the total on average.
+
+        Outliers that come early keep it near the total, and repeated small terms then all round one way.
+        """
+        outliers = terms.where(terms * self.count > OUTLIER * self.total(terms), 0)
+        return p.unit * self.count / 2 * self.total(outliers)
 
     def output(self, p: Precision) -> Tensor:
         raise NotImplementedError
