@@ -35,10 +35,9 @@ def _is_lowered(op: str, output: Tensor) -> bool:
 
 @cache
 def _has_autocast_kernel(op: str, device: str) -> bool:
-    if not hasattr(torch.ops.aten, op) or "default" not in getattr(torch.ops.aten, op).overloads():
-        return False
-    key = f"Autocast{torch._C._dispatch_key_for_device(device)}"
-    return hasattr(torch._C.DispatchKey, key) and torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{op}", key)
+    name, key = f"aten::{op}", f"Autocast{torch._C._dispatch_key_for_device(device)}"
+    is_known = hasattr(torch._C.DispatchKey, key) and torch._C._dispatch_has_kernel(name)
+    return is_known and torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
 
 
 def _differs_as_written(op: str, args: Arguments, output: Tensor) -> bool:

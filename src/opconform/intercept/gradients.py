@@ -102,7 +102,8 @@ class BackwardPass:
             for slot, (following, position) in enumerate(node.next_functions):
                 if following is None:
                     continue
-                key = _edge_key(following, position)
+                if (key := _edge_key(following, position)) in converted:
+                    return {}  # autocast acts inside this call, and the gradient has been converted back
                 if following.name() == "ToCopyBackward0" and _edge_key(*following.next_functions[0]) in converted:
                     key = _edge_key(*following.next_functions[0])  # other calls may share autocast's copy
                 if key in sharing:
