@@ -8,13 +8,13 @@ from contextlib import ExitStack
 
 import torch
 
-from opconform.capturing.ledger import Ledger
+from opconform.capturing.ledger import Ledger, Line
 from opconform.capturing.output import CaseFile, comment
 from opconform.custom.files import REGISTERED_IN
 from opconform.errors import UsageError
 from opconform.intercept.places import Places
 from opconform.intercept.program_watcher import PROCESSES, ProgramWatcher
-from opconform.language.files import NOT_COVERED
+from opconform.language.files import ALSO_IN, NOT_COVERED
 from opconform.reports.text import plural, printable
 
 WIDTH = 116
@@ -53,7 +53,7 @@ class capture:
     @property
     def lines(self) -> list[str]:
         """The cases, each with its comment."""
-        return [f"{'' if runs else '# '}{case}  {comment(note)}" for case, note, runs in self._ledger.lines()]
+        return list(map(_with_comment, self._ledger.lines()))
 
     @property
     def uncovered(self) -> dict[str, int]:
@@ -66,7 +66,8 @@ class capture:
             self._kept_earlier = failed and not self._file.begun and self._file.path.exists()
             if not self._kept_earlier:
                 notes = [f"torch {torch.__version__}", *self._notes()]
-                self._file.finish([*map(comment, notes), "", *self.lines])
+                lines = (text for line in self._ledger.lines() for text in (_with_comment(line), *_more_places(line)))
+                self._file.finish([*map(comment, notes), "", *lines])
 
     def summary(self) -> str:
         cases = self.cases
@@ -90,3 +91,11 @@ class capture:
         if own := sorted(REGISTERED_IN.keys() & self._ledger.operators()):
             missed.append(f"To replay, give --operators the file that registers {', '.join(own)}.")
         return [*(note.replace("\0", " ") for note in notes), *missed]
+
+
+def _with_comment(line: Line) -> str:
+    return f"{'' if line.runs else '# '}{line.case}  {comment(line.comment)}"
+
+
+def _more_places(line: Line) -> list[str]:
+    return [comment(f"{ALSO_IN} {', '.join(line.more_places)}")] if line.more_places else []

@@ -33,6 +33,8 @@ class Line(NamedTuple):
     comment: str
     #: False for a call that raised each time, which is written as a comment.
     runs: bool = True
+    #: The places that the comment has no room for.
+    more_places: tuple[str, ...] = ()
 
 
 @dataclass
@@ -163,13 +165,14 @@ def _lines(entry: _DistinctCall) -> Iterator[Line]:
     if non_finite := [name for name, each in entry.ranges.items() if each.non_finite]:
         comment += f"; NaN or infinity in {', '.join(non_finite)}"
     for call in entry.saved or [entry.filled()]:
-        yield Line(call.text, comment)
+        yield Line(call.text, comment, more_places=tuple(entry.places)[PLACES_NAMED:])
     for grad, backward in entry.backward.items():
-        comment = _comment(backward.count, backward.places)
+        places = {place: None for place in entry.places if place in backward.places}  # as the layers ran
+        comment = _comment(backward.count, places)
         if backward.gradient.non_finite:
             comment += "; NaN or infinity in the gradient"
         for call in backward.saved or [entry.with_gradient(grad)]:
-            yield Line(call.text, comment)
+            yield Line(call.text, comment, more_places=tuple(places)[PLACES_NAMED:])
 
 
 def _comment(count: int, places: Mapping[str, None]) -> str:

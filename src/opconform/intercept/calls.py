@@ -48,12 +48,12 @@ def recognise(
     """
     try:
         return translated(func, args, kwargs, with_extras=with_extras)
-    except NoComputation:
+    except (NoComputation, CaseError):
         return None
 
 
 def translated(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None, *, with_extras: bool) -> Found | None:
-    """As `recognise`, but it raises `NoComputation` for a call that only makes a view."""
+    """As `recognise`, but it raises `NoComputation` for a view, and `CaseError` for what no case line can hold."""
     name = torch_name(func)
     if name not in METHODS and name not in WITH_EXTRAS:
         return None
@@ -76,7 +76,7 @@ def translated(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None,
     try:
         op, given = translate(*args, **keywords)
         return (op, _canonical(op, given)) if is_built_in(op) else None
-    except (TypeError, LookupError, AttributeError, CaseError):
+    except (TypeError, LookupError, AttributeError):
         return None
 
 

@@ -199,8 +199,9 @@ class ProgramWatcher(Watcher):
             return call(module, *args, **kwargs)
         if torch.is_grad_enabled() and any(each.requires_grad for each in module.parameters()):
             return call(module, *args, **kwargs)  # that rules the fused path out
-        self.uncovered[f"nn.{type(module).__name__}"] += 1
         with _pop_mode_temporarily():
+            if self._is_watching() and self._observer.admits(call, args):
+                return self._at_kernels(call, module, *args, **kwargs)
             return call(module, *args, **kwargs)
 
 

@@ -16,14 +16,16 @@ FORMAT_VERSION = 1
 #: An optional first line. A file without it is of version 1.
 HEADER = f"# opconform cases, format {FORMAT_VERSION}"
 _HEADER = re.compile(r"\W*opconform cases, format (\d{1,9})")
-NOT_COVERED = "Not covered:"
+NOT_COVERED, ALSO_IN = "Not covered:", "also in:"
 _COUNTED = re.compile(r"(\w[\w:. ]*) \([\d,]+\)")
 _MISSED = re.compile(r"# Not recorded, [\d,]+ calls? of (\w+)")
+_PLACES = re.compile(r"\)  # [\d,]+ calls?: (.+?)(?: and [\d,]+ more)?(?:; |$)")
+_LINE_OF_CODE = re.compile(r"torch|.*:\d+")
 
 
 def read_cases(path: Path, label: str | None = None) -> Iterator[tuple[Case, str]]:
     """Each case of a file with its origin, `file:line`. `label` stands for the path in origins and errors."""
-    label = (label or str(path)).encode(errors="backslashreplace").decode()  # a file's name need not be UTF-8
+    label = _printable(label or str(path))
     lines = read_lines(path, label)
     header = _HEADER.match(lines[0]) if lines else None
     if header and int(header[1]) > FORMAT_VERSION:
@@ -48,3 +50,21 @@ def read_uncovered(path: Path) -> list[str]:
         elif is_listing:
             names += _COUNTED.findall(line.removeprefix(f"# {NOT_COVERED}"))
     return names
+
+
+def read_modules(path: Path) -> dict[str, list[str]]:
+    """By origin, the paths of the layers that a captured file names for each line, in the order in which they ran."""
+    lines, modules = read_lines(path, str(path)), {}
+    for number, (line, following) in enumerate(zip(lines, [*lines[1:], ""]), 1):
+        if named := _PLACES.search(line):
+            places = named[1].split(", ")
+            if following.startswith(f"# {ALSO_IN} "):
+                places += following.removeprefix(f"# {ALSO_IN} ").split(", ")
+            # The comments start each path with the model's class.
+            layers = [place.partition(".")[2] or place for place in places if not _LINE_OF_CODE.fullmatch(place)]
+            modules[f"{_printable(str(path))}:{number}"] = layers
+    return modules
+
+
+def _printable(label: str) -> str:
+    return label.encode(errors="backslashreplace").decode()  # a file's name need not be UTF-8

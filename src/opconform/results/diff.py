@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import shlex
-from collections import defaultdict
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
@@ -75,19 +75,37 @@ class Diff:
     lost: int = 0
 
 
+class _Key(NamedTuple):
+    case: str
+    #: A watched program makes one call in several layers, and several times in each.
+    layer: str | None = None
+    occurrence: int = 0
+
+
+def _keyed(results: Iterable[Result]) -> Iterator[tuple[_Key, Result]]:
+    seen: Counter[_Key] = Counter()
+    for result in results:
+        if result.step is None:
+            yield _Key(result.case), result
+        else:
+            key = _Key(result.case, result.module)
+            seen[key] += 1
+            yield key._replace(occurrence=seen[key]), result
+
+
 def compare_results(old: Iterable[Result], new: Iterable[Result], *, same_data: bool = True) -> Diff:
     """On other data, other cases are undecided."""
     diff = Diff()
-    before: dict[str, Before] = {}
-    for result in old:
+    before: dict[_Key, Before] = {}
+    for key, result in _keyed(old):
         diff.old_total += 1
         failure = result if result.status.fails else None
-        before[result.case] = Before(result.status, result.closeness, result.device_seconds, failure)
+        before[key] = Before(result.status, result.closeness, result.device_seconds, failure)
     unmatched = dict.fromkeys(before)
     ratios: dict[str, list[float]] = defaultdict(list)
-    for result in new:
-        was = before.get(result.case)
-        unmatched.pop(result.case, None)
+    for key, result in _keyed(new):
+        was = before.get(key)
+        unmatched.pop(key, None)
         diff.new_total += 1
         diff.new_checked += result.status.checked
         diff.shared += was is not None
@@ -105,8 +123,8 @@ def compare_results(old: Iterable[Result], new: Iterable[Result], *, same_data: 
                 ratios[result.op].append(seconds / was.seconds)
                 if seconds >= SLOWER_FACTOR * was.seconds + SLOWER_MARGIN_SECONDS:
                     diff.changes[ChangeKind.SLOWER].append(Change(result.case, was, result, seconds - was.seconds))
-    diff.changes[ChangeKind.ONLY_OLD] = [Change(case, before[case], None) for case in unmatched]
-    diff.lost += sum(before[case].status.checked for case in unmatched)
+    diff.changes[ChangeKind.ONLY_OLD] = [Change(key.case, before[key], None) for key in unmatched]
+    diff.lost += sum(before[key].status.checked for key in unmatched)
     for changes in diff.changes.values():  # the journal's order depends on the workers; short lines make good examples
         changes.sort(key=lambda change: (-change.size, len(change.case), change.case))
     for op, each in sorted(ratios.items()):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import shutil
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -20,6 +21,7 @@ from opconform.results.summary import Summary
 #: The key under which a merged folder that lacks shards remembers how many the run has, to take the rest later.
 _SHARD_COUNT = "shards"
 _SCRIPT = re.compile(rf"{REPRO}/\w[\w.-]*\.py")
+_DATA = re.compile(rf"{REPRO}/\w[\w.]*\.npy")
 
 
 def script_path(finding: Finding) -> str | None:
@@ -119,11 +121,24 @@ def merge(parts: Sequence[Part], out: ResultsFolder, warn: Callable[[str], None]
     for name, text in scripts.items():
         with out.replacing(name) as file:
             file.write(text)
+    for part in parts:
+        _copy_data(part, out, warn)
     out.write_findings(findings)
     info.counts = summary.count_table()
     info.find_regressions(summary.support)
     out.write_info(info)
     return info, summary
+
+
+def _copy_data(part: Part, out: ResultsFolder, warn: Callable[[str], None]) -> None:
+    """The real values that its scripts load."""
+    root = part.folder.path
+    for name in filter(_DATA.fullmatch, (name for finding in part.findings for name in finding.data)):
+        if (root / name).is_file() and (root / name).resolve().is_relative_to(root.resolve()):
+            (out.path / REPRO).mkdir(exist_ok=True)
+            shutil.copyfile(root / name, out.path / name)
+        else:
+            warn(f"{root} has no readable file {name}, which a finding needs")
 
 
 def _merged_info(parts: Sequence[Part]) -> RunInfo:
@@ -194,6 +209,7 @@ def _merged_findings(parts: Sequence[Part], warn: Callable[[str], None]) -> tupl
             worst_result=worst,
             cases=sum(finding.cases for finding, _ in group),
             members=[case for finding, _ in group for case in finding.members],
+            modules=list(dict.fromkeys(layer for finding, _ in group for layer in finding.modules)),
             patterns=[pattern for at, pattern in enumerate(patterns) if pattern not in patterns[:at]],
         )
         findings.append(merged)

@@ -36,7 +36,7 @@ from opconform.runs.config import Config, parse_duration
 from opconform.runs.plan import Plan
 from opconform.runs.progress import Meter
 from opconform.runs.schedule import Limits, Schedule
-from opconform.suites.targets import GENERATED, SUITES, load_target, uncovered_by
+from opconform.suites.targets import GENERATED, SUITES, load_target, modules_in, uncovered_by
 
 #: In a run of more cases than this, their number alone exposes a race, and each call runs once by default.
 MANY_CASES = 5000
@@ -68,6 +68,7 @@ class Run:
         if self.baseline and Path(self.baseline.name).expanduser().resolve() == config.out.resolve():
             raise UsageError(f"{config.out} is the baseline, and this run would replace it; give --out another folder")
         self.console = make_console()
+        self._modules = modules_in(config.targets)
 
     def run_plan(self, plan: Plan, limits: Limits, *, shard: tuple[int, int] | None, resume: bool) -> int:
         """Returns the exit status."""
@@ -169,6 +170,8 @@ class Run:
 
     def _mark(self, result: Result) -> Result:
         result.known, result.inherited = None, False
+        if layers := self._modules.get(result.origin or ""):
+            result.module = layers[0]
         if self.expectations is not None:
             self.expectations.mark(result)
         return result
@@ -221,6 +224,7 @@ class Run:
             if summary.failures and self.config.shrink:
                 self._save_counts(info, summary)
                 findings = self._triage(runner)
+                self._name_layers(findings)
         except KeyboardInterrupt:
             interrupted = True
             summary = Summary(self.folder.results())  # it may have come between the journal and the count
@@ -275,6 +279,16 @@ class Run:
             return triage.run(
                 lambda done, total: meter.show(time.monotonic() - began, f"{done:,} of {total:,} explained")
             )
+
+    def _name_layers(self, findings: list[Finding]) -> None:
+        """For the cases of captured files, whose lines are in the order in which they first ran."""
+        if not self._modules:
+            return
+        origins = {each.case: each.origin for each in self.folder.results() if each.module and each.status.fails}
+        for finding in findings:
+            lines = set(map(origins.get, finding.members))
+            layers = (layer for origin, each in self._modules.items() if origin in lines for layer in each)
+            finding.modules = list(dict.fromkeys(layers))
 
     def _save_counts(self, info: RunInfo, summary: Summary) -> None:
         info.counts, info.seconds = summary.count_table(), round(time.monotonic() - self.began, 2)

@@ -19,7 +19,7 @@ from opconform.declaration.registry import (
 )
 from opconform.errors import CaseError, UsageError, suggest
 from opconform.language import parse_line, read_cases
-from opconform.language.files import read_uncovered
+from opconform.language.files import read_modules, read_uncovered
 from opconform.operators.space import Space
 from opconform.suites.generate import cases_of, spaces_for
 
@@ -75,9 +75,18 @@ def load_target(target: str, selection: Selection) -> Iterator[tuple[Case, str]]
 
 def uncovered_by(targets: Iterable[str]) -> list[str]:
     """The operators that captured files among the targets say that they leave out."""
+    return list(dict.fromkeys(name for file in _files_among(targets) for name in read_uncovered(file)))
+
+
+def modules_in(targets: Iterable[str]) -> dict[str, list[str]]:
+    """By the origin of a case in a captured file: the layers that made its call."""
+    return {origin: layers for file in _files_among(targets) for origin, layers in read_modules(file).items() if layers}
+
+
+def _files_among(targets: Iterable[str]) -> list[Path]:
     paths = [Path(target) for target in targets if target not in SUITES and os.path.exists(target)]
     files = [file for path in paths for file in (sorted(path.rglob("*.cases")) if path.is_dir() else [path])]
-    return list(dict.fromkeys(name for file in files if file.is_file() for name in read_uncovered(file)))
+    return [file for file in files if file.is_file()]
 
 
 def parts_of(suite: str, selection: Selection) -> list[Space | str]:

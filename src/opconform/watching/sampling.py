@@ -59,7 +59,7 @@ class Sampler:
         #: The code of each model's first site.
         self._beginnings: dict[str, object] = {}
         #: By a function's name: whether it is more than a view or a question about a tensor.
-        self._computes = {"__call__": True}  # of TorchScript
+        self._computes = dict.fromkeys(("__call__", "_wrapped_call_impl"), True)  # TorchScript, and a fused module
 
     def admits(self, func: Any, args: Sequence[Any]) -> bool:
         wanted, steps, name = self._wanted, self._steps, getattr(func, "__name__", "")
