@@ -27,13 +27,19 @@ FINDINGS = {
     "half-group-norm": (torch.float16, [(1, 3, 84), (3,)], lambda x, w: F.group_norm(x, 3, w, w), True),
     "half-layer-norm": (torch.float16, [(10, 12), (12,)], lambda x, w: F.layer_norm(x, (12,), w, w), True),
     "mixed-norm-statistics": (torch.bfloat16, [(8, 4, 7), (4,)], lambda x, w: F.group_norm(x, 2, w, w), True),
+    "erf-absolute-error": (torch.float32, [(64,)], lambda x: torch.erf(x * 1e-12), False),
+    "half-scatter-sums": (torch.bfloat16, [(2, 64)], lambda x: x.index_select(0, torch.arange(99).int() % 2), True),
+    "half-instance-norm": (torch.float16, [(3, 3, 10), (3,)], lambda x, w: F.instance_norm(x, weight=w, eps=0.5), True),
+    "in-place-gradient": (torch.float32, [(4,)], torch.Tensor.sin_, True),
+    "shuffle-alias": (torch.float32, [(1, 4, 2)], lambda x: F.channel_shuffle(x, 1), False),
 }
 
 
 def result(function, tensors, backward):
     first = tensors[0].clone().requires_grad_(backward)
-    output = function(first, *tensors[1:])
+    output = function(first.clone(), *tensors[1:]) if backward else function(first, *tensors[1:])
     if not backward:
+        first.zero_()  # which must not reach the output
         return output.double()
     incoming = torch.randn(output.shape, generator=torch.Generator().manual_seed(1)).bfloat16()
     return torch.autograd.grad(output, first, incoming.to(output.dtype))[0].double()
