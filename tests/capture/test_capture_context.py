@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from cli_tools import opconform as command
+from cli_tools import results, stored, write_kernels
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -193,3 +194,13 @@ def test_the_models_suite_has_each_family_forward_and_backward():
     found = {(case.last.op, case.last.grad is not None) for case, _ in load_target("models", Selection())}
     ops = ("conv1d", "conv2d", "max_pool2d", "pad", "group_norm", "interpolate")
     assert found >= {(op, backward) for op in ops for backward in (False, True)}
+
+
+def test_a_run_of_a_captured_file_names_its_layers_in_the_order_in_which_they_ran(tmp_path):
+    model = nn.Sequential(*(nn.Tanh() for _ in range(12)), nn.Sigmoid())
+    with opconform.capture(tmp_path / "a.cases"):
+        model(torch.randn(5))
+    kernels = write_kernels(tmp_path, "def tanh(input):\n    return 2 * torch.tanh(input)\n")
+    assert command(tmp_path, "run", "a.cases", "--backend", kernels).returncode == 1
+    assert {each["op"]: each["module"] for each in results(tmp_path)} == {"tanh": "0", "sigmoid": "12"}
+    assert [each["modules"] for each in stored(tmp_path, "findings.json")] == [list(map(str, range(12)))]

@@ -5,10 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from opconform.cases.names import is_result
+from opconform.results.gate import BACKWARD, FORWARD
 from opconform.results.harm import Harm, error_size
 from opconform.results.model import Result, Status
-
-FORWARD, BACKWARD = "forward", "backward"
 
 
 def direction_of(result: Result) -> str:

@@ -29,7 +29,7 @@ from opconform.runs.config import Config, parse_duration
 from opconform.runs.progress import Meter
 from opconform.runs.run import Run
 from opconform.watching.calls import Spool
-from opconform.watching.evidence import Evidence
+from opconform.watching.failed_calls import FailedCalls
 from opconform.watching.judging import Judged, Judges
 from opconform.watching.messages import Began, DeviceInUse, Ended, Forgotten, MayGoOn, NotJudged
 from opconform.watching.process import ProgramProcess
@@ -52,7 +52,7 @@ class WatchRun(Run):
         self.settings = replace(self.settings, repeat=1)
         self._summary, self._devices, self._shown = Summary(), list[DeviceInUse](), time.monotonic()
         self._info: RunInfo
-        self._evidence: Evidence
+        self._failed: FailedCalls
         self._append: Callable[[Result], None]
 
     def watch(self, program: Program, wanted: Wanted) -> int:
@@ -68,7 +68,7 @@ class WatchRun(Run):
             spool = Path(
                 stack.enter_context(tempfile.TemporaryDirectory(prefix="opconform-", ignore_cleanup_errors=True))
             )
-            self._evidence = Evidence(self.folder, self.settings, spool)
+            self._failed = FailedCalls(self.folder, self.settings, spool)
             options = {"spool": str(spool), "wanted": asdict(wanted), "files": self.settings.operator_files}
             process = ProgramProcess(program, {**options, "keeps_results": not self._replays})
             findings, is_interrupted = [], False
@@ -160,7 +160,7 @@ class WatchRun(Run):
         self._append(result)
         self._summary.add(result)
         if result.fails_run and self.config.shrink:
-            self._evidence.add(call, result)
+            self._failed.add(call, result)
 
     def _progress(self) -> str:
         failures = self._summary.layers.failures() if self._summary.failures else []
@@ -177,12 +177,12 @@ class WatchRun(Run):
         seconds, began = parse_duration(self.config.shrink_time), time.monotonic()
         with ExitStack() as stack, Meter("shrinking", seconds) as meter:
             try:
-                if not self._replays and self._evidence.backend != self.config.backend:
+                if not self._replays and self._failed.backend != self.config.backend:
                     pool.release()
-                    self._info.backend = self._evidence.backend
-                    pool = stack.enter_context(self._pool(self._evidence.backend))
+                    self._info.backend = self._failed.backend
+                    pool = stack.enter_context(self._pool(self._failed.backend))
                     pool.start()
-                return self._evidence.findings(pool, seconds, lambda: meter.show(time.monotonic() - began, "failures"))
+                return self._failed.findings(pool, seconds, lambda: meter.show(time.monotonic() - began, "failures"))
             except UsageError as error:
                 self._warn(f"the failures were not shrunk: {error}")
                 return []

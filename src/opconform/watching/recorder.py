@@ -29,7 +29,7 @@ from opconform.operators.invoke import spelled_arguments
 from opconform.watching.messages import Began, DeviceInUse, Ended, Forgotten, MayGoOn
 from opconform.watching.sampling import Sampler
 from opconform.watching.selection import Wanted
-from opconform.watching.steps import Steps
+from opconform.watching.steps import StepCounter
 
 #: After writing so many bytes, or so many passes, the program asks whether it may go on.
 BYTES_UNASKED, PASSES_UNASKED = 2**26, 256
@@ -44,7 +44,7 @@ class Recorder(Observer):
         self, connection: Connection, spool: Path, wanted: Wanted, places: Places, *, keeps_results: bool
     ) -> None:
         self._connection, self._spool, self._wanted, self.keeps_results = connection, spool, wanted, keeps_results
-        self.steps = Steps()
+        self.steps = StepCounter()
         self._sampler = Sampler(wanted, places, self.steps)
         self._numbers, self._lock = itertools.count(), threading.RLock()
         self._backends: dict[torch.device, str] = {}

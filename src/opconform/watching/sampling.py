@@ -18,7 +18,7 @@ from opconform.intercept.places import Places, callers, running_module
 from opconform.intercept.spellings import COMPOSITES, METHODS, WITH_EXTRAS
 from opconform.intercept.uncovered import operator_name
 from opconform.watching.selection import Wanted
-from opconform.watching.steps import Steps
+from opconform.watching.steps import StepCounter
 
 #: So many of its innermost frames tell one site from another.
 FRAMES = 8
@@ -53,7 +53,7 @@ class _Site:
 
 
 class Sampler:
-    def __init__(self, wanted: Wanted, places: Places, steps: Steps) -> None:
+    def __init__(self, wanted: Wanted, places: Places, steps: StepCounter) -> None:
         self._wanted, self._places, self._steps = wanted, places, steps
         self._sites: dict[object, _Site] = {}
         #: The code of each model's first site.

@@ -14,7 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from opconform.intercept.patches import replaced
 
 
-class Steps:
+class StepCounter:
     """A step ends when the optimiser steps. Without one, it ends with a backward pass or when a model runs again."""
 
     def __init__(self) -> None:

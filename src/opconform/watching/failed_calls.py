@@ -60,7 +60,7 @@ def _lead_key(result: Result) -> Hashable:
     return result.module or result.origin, result.op, Kind.of(result)
 
 
-class Evidence:
+class FailedCalls:
     """Keeps the real values of failing calls until the program has ended, and then experiments with them."""
 
     def __init__(self, folder: ResultsFolder, settings: CheckSettings, scratch: Path) -> None:
