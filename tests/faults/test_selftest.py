@@ -46,3 +46,18 @@ def test_an_exception_is_no_catch(monkeypatch):
         trials, "_backend", lambda name: VariantBackend(replace(fault, implementation=lambda call: 1 / 0))
     )
     assert trials.first_catch(CheckSettings(), fault.name, payloads) is None
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "grad(lerp(f32[1,2,39].channels_last.uniform(1,1.0000005), f32[2,2,39].channels_last.uniform(1,1.0000005), "
+        "f32[39].uniform(-0.5,1.5)), channels_last.uniform(-0.2,1))",
+        "grad(batch_norm(f64[44,11,1,5].strides(60,5,5,1).normal(1000,0.5), f64[11].normal(1000,0.5), "
+        "f64[11].strided.uniform(0.5,2), f64[11].strided, f64[11], momentum=1, eps=0.5), expanded)",
+    ],
+)
+def test_a_gradient_may_be_the_difference_of_two_sums(line):
+    case = parse_case(line)
+    kernels = [each for each in alternatives() if case.last.op in each.ops]
+    assert {check_case(case, VariantBackend(each), CheckSettings(seed=22)).status for each in kernels} == {"pass"}

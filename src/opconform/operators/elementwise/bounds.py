@@ -56,7 +56,12 @@ RULES = {
     "div": ErrorRule(lambda a, b, mode: formulas.divide(a, b), kept_wide=("other",)),
     "pow": ErrorRule(formulas.power, uses_own_dtypes=True, also_right=answers.root, is_unsure=_has_no_real_power),
     "lerp": ErrorRule(
-        formulas.lerp, has_steps=True, kept_wide=("weight",), uses_own_dtypes=True, also_right=answers.interpolated
+        formulas.lerp,
+        has_steps=True,
+        kept_wide=("weight",),
+        uses_own_dtypes=True,
+        also_right=answers.interpolated,
+        difference=("weight", "end", "input"),
     ),
     "addcmul": ErrorRule(formulas.addcmul, has_steps=True, kept_wide=("value",), uses_own_dtypes=True),
     "addcdiv": ErrorRule(formulas.addcdiv, has_steps=True, kept_wide=("value",), uses_own_dtypes=True),

@@ -40,6 +40,8 @@ class ErrorRule:
     also_right: AlsoRight | None = None
     #: Takes the float64 operands, and marks the elements at which the gradients have no one right value.
     is_unsure: Callable[..., Tensor] | None = None
+    #: An operand whose slope is a difference, and the two operands in it. A kernel may add up each of them apart.
+    difference: tuple[str, str, str] | None = None
 
 
 class Promoted(dict[str, Any]):
@@ -144,6 +146,9 @@ class Errors:
         # The gradient of a tensor that was broadcast is one more kernel's sum of the terms.
         total = replace(self._args.forward(allowed), unit=steps.unit, tiny=steps.tiny)
         size, finite = term.value.nan_to_num(0, 0, 0).abs().sum_to_size(exact.shape), exact.nan_to_num(0, 0, 0)
+        if self._rule.difference and name == self._rule.difference[0]:
+            apart = self._run.gradient.abs() * sum(self._values[each].abs() for each in self._rule.difference[1:])
+            size = apart.nan_to_num(0, 0, 0).sum_to_size(exact.shape)
         error = total.unless_overflow(error.sum_to_size(exact.shape) + total.sum_error(count, size, finite), size)
         if (is_nan := exact.isnan()).any():  # an infinite factor that the terms share may be applied after the sum
             error = error.masked_fill(is_nan & (term.value.isinf().sum_to_size(exact.shape) > 0), math.inf)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -105,3 +105,10 @@ class _Evaluating(_Instances):
 
     def input(self, p: Precision) -> Tensor:
         return self.g * (self.gamma * self.r * (self._r_error(p) + 2 * p.unit)) + 4 * p.tiny
+
+    def weight(self, p: Precision) -> Tensor:
+        """The gradient of that folded form is the difference of two sums, over x and over the mean."""
+        terms = self.g * self.r * (self.x.abs() + self.mean.abs())
+        magnitude = terms.sum((0, 3)).view(-1)
+        folded = replace(p, lenient_unit=0).sum_error(len(terms) * terms.shape[3], magnitude, magnitude.new_zeros(()))
+        return super().weight(p) + folded
