@@ -44,10 +44,13 @@ def openvino(model, inputs):
     compiled = core.compile_model(
         core.read_model(model.SerializeToString()), "CPU", {"INFERENCE_PRECISION_HINT": "f32"}
     )
-    arrays = list(inputs.values())
-    if arrays[0].dtype == BFLOAT16:  # OpenVINO passes its bits as float16
-        return compiled([ov.Tensor(x.view(np.float16), list(x.shape), ov.Type.bf16) for x in arrays])[0].view(BFLOAT16)
-    return compiled(arrays)[0]
+    # OpenVINO passes the bits of bfloat16 as float16.
+    arrays = [
+        ov.Tensor(x.view(np.float16), list(x.shape), ov.Type.bf16) if x.dtype == BFLOAT16 else x
+        for x in inputs.values()
+    ]
+    result = compiled(arrays)[0]
+    return result.view(BFLOAT16) if compiled.output().element_type == ov.Type.bf16 else result
 
 
 def as_model(finding):
@@ -57,14 +60,15 @@ def as_model(finding):
     graph.initializer.extend(onnx.numpy_helper.from_array(arrays.pop(name), name) for name in finding.constants)
     kinds = {name: onnx.helper.np_dtype_to_tensor_dtype(array.dtype) for name, array in arrays.items()}
     graph.input.extend(onnx.helper.make_tensor_value_info(name, kinds[name], arrays[name].shape) for name in arrays)
-    graph.output.append(onnx.helper.make_tensor_value_info("y", kinds["x"], None))
+    result = onnx.helper.np_dtype_to_tensor_dtype(finding.dtype)
+    graph.output.append(onnx.helper.make_tensor_value_info("y", result, None))
     opsets = [onnx.helper.make_opsetid("", finding.opset)]
     return onnx.helper.make_model(graph, ir_version=10, opset_imports=opsets), arrays
 
 
 def torch_answer(finding):
-    """In float64, rounded once to the input's type."""
-    dtype = finding.inputs[0].dtype
+    """In float64, rounded once to the result's type."""
+    dtype = finding.dtype
     exact = finding.torch(*(torch.from_numpy(x if x.dtype == np.int64 else x.astype(float)) for x in finding.inputs))
     return exact.round().numpy().astype(dtype) if dtype == np.uint8 else exact.numpy().astype(dtype)
 
@@ -90,7 +94,7 @@ def agrees(got, expected):
         return False
     if expected.dtype == np.int64:  # float64 would lose its last digits
         return np.array_equal(got, expected)
-    tolerance = {"float32": 1e-5, "float64": 1e-12}.get(expected.dtype.name, 0)
+    tolerance = {"float32": 2e-6, "float64": 1e-12}.get(expected.dtype.name, 0)
     return np.allclose(got.astype(float), expected.astype(float), tolerance, 0, equal_nan=True)
 
 

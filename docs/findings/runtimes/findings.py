@@ -20,6 +20,11 @@ class Finding(NamedTuple):
     nodes: str
     constants: tuple[str, ...] = ()  # inputs that are part of the model
     opset: int = 22
+    result: type | None = None  # if it is not the first input's type
+
+    @property
+    def dtype(self):
+        return np.dtype(self.result or self.inputs[0].dtype)
 
 
 def array(shape, *values, dtype=np.float32):
@@ -33,6 +38,18 @@ def ints(name, *values):
 def resize(sizes, attributes):
     return ints("sizes", *sizes) + f'y = Resize <{attributes}> (x, "", "", sizes)'
 
+
+def rounded(torch_call, nodes, *inputs):
+    """A bfloat16 result that OpenVINO rounds to the wrong side."""
+    return Finding(
+        "bfloat16-rounding", OV, [x if x.dtype == np.int64 else x.astype(bfloat16) for x in inputs], torch_call, nodes
+    )
+
+
+attention = F.scaled_dot_product_attention
+WIDE, FIRST = array((1, 1), 2**32 + 5, dtype=np.int64), array((1, 1), 0, dtype=np.int64)
+ODD, ONE = array((1, 1), 2**24 + 1, dtype=np.int32), array((1, 1), 1, dtype=np.int32)
+TERMS = array((1, 2), 168, 0.75)  # in bfloat16 their sum is 169
 
 FINDINGS = [
     Finding(
@@ -254,6 +271,203 @@ FINDINGS = [
         [array((1, 1, 1), 100, dtype=np.float16), array(1, 100, dtype=np.float16), array(1, 0.7, dtype=np.float16)],
         lambda x, w, b: F.batch_norm(x, w, b, b, b),
         "y = BatchNormalization (x, b, b, w, b)", constants=("w", "b"),
+    ),
+    rounded(lambda x, w: x @ w, "y = MatMul (x, w)", TERMS, array((2, 1), 1)),
+    rounded(F.linear, "y = Gemm <transB = 1> (x, w)", TERMS, array((1, 2), 1)),
+    rounded(lambda x: x.sum(1, keepdim=True), "y = ReduceSum (x)", TERMS),
+    rounded(lambda x: x.norm(1, 1, keepdim=True), "y = ReduceL1 (x)", TERMS),
+    rounded(lambda x: x.cumsum(1), "axis = Constant <value = int64 {1}> () y = CumSum (x, axis)", TERMS),
+    rounded(lambda x: x.softmax(0), "y = Softmax (x)", array(8, *range(8))),
+    rounded(lambda x: x.log_softmax(0), "y = LogSoftmax (x)", array(8, *range(8))),
+    rounded(
+        lambda x, w, b: x.scatter_add(0, w, b), 'y = ScatterElements <reduction = "add"> (x, w, b)',
+        array((1, 1), 168), FIRST, array((1, 1), 0.75),
+    ),
+    rounded(
+        lambda x, w, b: x.index_put((w[0],), b, True), 'y = ScatterND <reduction = "add"> (x, w, b)',
+        array(1, 168), FIRST, array(1, 0.75),
+    ),
+    rounded(
+        lambda x: F.fold(x, (1, 3), (1, 2)), ints("size", 1, 3) + ints("block", 1, 2) + "y = Col2Im (x, size, block)",
+        array((1, 2, 2), 0, 168, 0.75, 0),
+    ),
+    rounded(
+        lambda x: F.lp_pool1d(x, 4, 2, 1), "y = LpPool <kernel_shape = [2], p = 4> (x)",
+        array((1, 1, 9), *range(9)),
+    ),
+    rounded(
+        lambda x, w: F.instance_norm(x, weight=w, bias=w), "y = InstanceNormalization (x, w, w)",
+        array((1, 1, 8), *range(8)), array(1, 1),
+    ),
+    Finding("int64-narrowed", OV, [WIDE, FIRST], lambda x, w: x[w], "y = Gather (x, w)"),
+    Finding("int64-narrowed", OV, [WIDE], lambda x: torch.cat([x, x]), "y = Concat <axis = 0> (x, x)"),
+    Finding("int64-narrowed", OV, [WIDE], lambda x: x @ x.sign(), "one = Sign (x) y = MatMul (x, one)"),
+    Finding("int64-narrowed", OV, [array(2, 7, 2**32, dtype=np.int64)], torch.argmax, "y = ArgMax <keepdims = 0> (x)"),
+    Finding(
+        "int64-narrowed", OV, [array(2, 2**31 - 1, dtype=np.int32)],
+        lambda x: x.cumsum(0),
+        "axis = Constant <value = int64 {0}> () wide = Cast <to = 7> (x) y = CumSum (wide, axis)", result=np.int64,
+    ),
+    Finding(
+        "int64-narrowed", OV, [array((2, 2), 1, 2, 3, 4), array(2, 1, 2**32 + 1, dtype=np.int64)],
+        lambda x, w: F.nll_loss(x, w, ignore_index=2**32 + 1, reduction="none"),
+        'y = NegativeLogLikelihoodLoss <ignore_index = 4294967297, reduction = "none"> (x, w)',
+    ),
+    Finding(
+        "far-diagonal", OV, [array((2, 2), 1)],
+        lambda x: x.triu(2**62),
+        "k = Constant <value = int64 {4611686018427387904}> () y = Trilu (x, k)",
+    ),
+    Finding("int32-in-float32", OV, [ODD], torch.relu, "y = Relu (x)"),
+    Finding("int32-in-float32", OV, [ODD, ONE], torch.mm, "y = MatMul (x, w)"),
+    Finding("int32-in-float32", OV, [ODD, ONE], torch.div, "y = Div (x, w)"),
+    Finding("int32-in-float32", OV, [ODD, ONE], torch.pow, "y = Pow (x, w)"),
+    Finding(
+        "int32-in-float32", OV, [array(2, 2**24 + 1, 0, dtype=np.int32)],
+        torch.amax,
+        "y = ReduceMax <keepdims = 0> (x)",
+    ),
+    Finding(
+        "int32-in-float32", OV, [array(2, 2**24 + 1, 0, dtype=np.int32)],
+        torch.sum,
+        "y = ReduceSum <keepdims = 0> (x)",
+    ),
+    Finding("bytes-saturate", OV, [array(1, 100, dtype=np.int8)], lambda x: x.char() + x.char(), "y = Add (x, x)"),
+    Finding("bytes-saturate", OV, [array(1, -128, dtype=np.int8)], lambda x: x.char().abs(), "y = Abs (x)"),
+    Finding(
+        "unstable-sort", OV, [array(8, 1, 0)],
+        lambda x: x.argsort(stable=True),
+        ints("k", 8) + "values, y = TopK <largest = 0> (x, k)", result=np.int64,
+    ),
+    Finding(
+        "sort-with-nan", OV, [array(4, 3, nan, 1, 2)],
+        lambda x: x.sort().values,
+        ints("k", 4) + "y, indices = TopK <largest = 0> (x, k)",
+    ),
+    Finding("extremes-skip-nan", OV, [array(3, 1, nan, 2)], torch.amax, "y = ReduceMax <keepdims = 0> (x)"),
+    Finding(
+        "extremes-skip-nan", OV, [array(3, 1, nan, 2)],
+        torch.argmax,
+        "y = ArgMax <keepdims = 0> (x)", result=np.int64,
+    ),
+    Finding("extremes-skip-nan", OV, [array(2, nan, 1), array(2, 1, nan)], torch.maximum, "y = Max (x, w)"),
+    Finding("infinite-extreme", OV, [array(2, -inf)], torch.amax, "y = ReduceMax <keepdims = 0> (x)"),
+    Finding("clipping-drops-nan", OV, [array(1, nan)], torch.relu, "y = Relu (x)"),
+    Finding(
+        "clipping-drops-nan", OV, [array(1, nan), array((), 0), array((), 1)],
+        torch.clamp,
+        "y = Clip (x, w, b)", constants=("w", "b"),
+    ),
+    Finding(
+        "clip-limits", OV, [array(1, 1), array((), nan), array((), 2)],
+        torch.clamp,
+        "y = Clip (x, w, b)", constants=("w", "b"),
+    ),
+    Finding("clip-limits", OV, [array(2, 1, inf), array((), nan)], torch.clamp, "y = Clip (x, w)"),
+    Finding("softmax-drops-nan", OV, [array((1, 3), 1, nan, 2)], lambda x: x.softmax(1), "y = Softmax (x)"),
+    Finding("softmax-drops-nan", OV, [array((1, 3), 1, inf, 2)], lambda x: x.log_softmax(1), "y = LogSoftmax (x)"),
+    Finding(
+        "masked-attention-drops-nan", OV, [array((1, 1, 2, 4), 1), array((1, 1, 2, 1), nan, 1)],
+        lambda x, w: attention(x, x, w, is_causal=True),
+        "y = Attention <is_causal = 1> (x, x, w)", opset=23,
+    ),
+    Finding(
+        "masked-attention-drops-nan", OV, [array((1, 1, 2, 4), 1), array((1, 1, 2, 1), 1, inf)],
+        lambda x, w: attention(x, x, w, is_causal=True),
+        "y = Attention <is_causal = 1> (x, x, w)", opset=23,
+    ),
+    Finding("exp-overflows-early", OV, [array(1, 88.5)], torch.exp, "y = Exp (x)"),
+    Finding("div-by-reciprocal", OV, [array(1, 1e-40), array(1, 1e-40)], torch.div, "y = Div (x, w)"),
+    Finding(
+        "pow-by-multiplying", OV, [array(8, *np.linspace(0.97, 1.03, 8)), array((), 100)],
+        torch.pow,
+        "y = Pow (x, w)", constants=("w",),
+    ),
+    Finding(
+        "bfloat16-infinite-constant", OV, [array(1, 0.5, dtype=bfloat16), array((), inf, dtype=bfloat16)],
+        torch.mul,
+        "y = Mul (x, w)", constants=("w",),
+    ),
+    Finding(
+        "bfloat16-infinite-constant", OV, [array(1, 0, dtype=bfloat16), array((), 0, dtype=bfloat16)],
+        torch.div,
+        "y = Div (x, w)", constants=("w",),
+    ),
+    Finding("half-constants", OV, [array(8, *range(-8, 0), dtype=np.float16)], F.leaky_relu, "y = LeakyRelu (x)"),
+    Finding(
+        "half-constants", OV, [array(8, *range(8), dtype=np.float16), array((), 1.5, dtype=np.float16)],
+        torch.div,
+        "y = Div (x, w)", constants=("w",),
+    ),
+    Finding(
+        "half-constants", OV, [array((1, 1), 0, dtype=np.float16), array((1, 8), *range(8), dtype=np.float16)],
+        lambda x, w: torch.addmm(w, x, w, beta=0.3),
+        "y = Gemm <beta = 0.3> (x, w, w)",
+    ),
+    Finding(
+        "half-constants", OV, [array((1, 1), 0.25, dtype=np.float16)],
+        lambda x: torch.addmm(x, x, x, beta=1e5),
+        "y = Gemm <beta = 100000.0> (x, x, x)",
+    ),
+    Finding(
+        "half-constants", OV,
+        [array((1, 1, 1, 1), 1, dtype=bfloat16), array((1, 1, 2, 1), 0, -100, dtype=bfloat16),
+         array((1, 1, 2, 1), 0, 1, dtype=bfloat16)],
+        lambda x, w, b: attention(x, w, b, scale=0.3),
+        "y = Attention <scale = 0.3> (x, w, b)", opset=23,
+    ),
+    Finding(
+        "fully-masked-row", OV,
+        [array((1, 1, 1, 4), 1, dtype=bfloat16), array((1, 1, 2, 4), 1, dtype=bfloat16), array((1, 2), 0, dtype=bool)],
+        lambda x, w, b: attention(x, w, w, b.bool()),
+        "y = Attention (x, w, w, b)", opset=23,
+    ),
+    Finding(
+        "expanded-mask", OV, [array((1, 2, 2, 4), 1), array((1, 2), 0)],
+        lambda x, w: attention(x, x, x, w),
+        ints("scores", 2, 2) + "mask = Expand (w, scores) y = Attention (x, x, x, mask)", opset=23,
+    ),
+    Finding(
+        "empty-attention", OV, [array((1, 2, 3, 0), 0), array((1, 2, 3, 5), 1)],
+        lambda x, w: attention(x, x, w),
+        "y = Attention (x, x, w)", opset=23,
+    ),
+    Finding(
+        "empty-attention", OV, [array((1, 2, 3, 16), 1), array((1, 2, 0, 16), 0)],
+        lambda x, w: attention(x, w, w),
+        "y = Attention (x, w, w)", opset=23,
+    ),
+    Finding(
+        "empty-gather-crash", OV, [array((6, 3), 1), array(0, 0, dtype=np.int64)],
+        lambda x, w: x[w],
+        "y = Gather (x, w)",
+    ),
+    Finding(
+        "empty-gather-crash", OV, [array((0, 3), 0), array(0, 0, dtype=np.int64), array(3, 1)],
+        lambda x, w, b: F.nll_loss(x, w, b),
+        "y = NegativeLogLikelihoodLoss <ignore_index = -100> (x, w, b)", constants=("b",),
+    ),
+    Finding("empty-constant", OV, [array((3, 0), 0), array((0, 4), 0)], torch.mm, "y = MatMul (x, w)", ("w",)),
+    Finding(
+        "empty-constant", OV, [array(1, 0, dtype=np.int64), array((6, 0), 0)],
+        F.embedding,
+        "y = Gather (w, x)", constants=("w",), result=np.float32,
+    ),
+    Finding(
+        "scaled-empty-product", OV,
+        [array((3, 0), 0, dtype=np.float16), array((0, 4), 0, dtype=np.float16), array((3, 4), 1, dtype=np.float16)],
+        lambda x, w, b: torch.addmm(b, x, w, alpha=2),
+        "y = Gemm <alpha = 2.0> (x, w, b)",
+    ),
+    Finding(
+        "pool-empty", OV, [array((0, 1, 2), 0)],
+        lambda x: F.lp_pool1d(x, 2, 2),
+        "y = LpPool <kernel_shape = [2]> (x)",
+    ),
+    Finding(
+        "smaller-index", OV, [array((2, 3), *range(6)), array((1, 2), 1, dtype=np.int64)],
+        lambda x, w: x.gather(0, w),
+        "y = GatherElements (x, w)",
     ),
     # These show only on a processor with bfloat16 instructions.
     Finding(
