@@ -43,8 +43,8 @@ def selftest(
     from opconform.engine.pool import default_jobs
     from opconform.faults.score import Scorer
     from opconform.runs.config import configure, parse_duration
+    from opconform.runs.run import make_plan
     from opconform.suites.generate import fresh_cases
-    from opconform.suites.targets import load_target
 
     config = configure(targets=targets, op=op, dtype=dtype, seed=seed, jobs=jobs)
     warm_up(backward=True)
@@ -55,7 +55,7 @@ def selftest(
         timed = itertools.takewhile(lambda _: time.monotonic() < end, fresh_cases(config.seed, selection.ops))
         cases = filter(selection.__contains__, timed)
     elif not list_only:
-        cases = list(dict.fromkeys(case for target in config.targets for case, _ in load_target(target, selection)))
+        cases = (task.case() for task in make_plan(config, refuse_oversized=False).tasks())
     with closing(Scorer(settings, config.jobs or default_jobs())) as scorer:
         faults, correct = (
             [

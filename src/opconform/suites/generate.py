@@ -120,12 +120,8 @@ def spaces_for(ops: Collection[str] | None) -> list[Space]:
 def generate(suite: str, ops: Collection[str] | None = None) -> Iterator[Case]:
     """Leaving operators out changes no case of the others."""
     for space in spaces_for(ops):
-        yield from cases_of(suite, space)
-
-
-def cases_of(suite: str, space: Space) -> Iterator[Case]:
-    cases = _RECIPES[suite](Designer(space))
-    return filter(_is_usable, cases) if space.is_derived else cases
+        cases = _RECIPES[suite](Designer(space))
+        yield from filter(_is_usable, cases) if space.is_derived else cases
 
 
 def _is_usable(case: Case) -> bool:

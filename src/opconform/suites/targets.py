@@ -6,13 +6,14 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from pathlib import Path
 
 from opconform.cases.model import Case
 from opconform.cases.vocabulary import DTYPE_SPELLINGS, DTYPES, FLOATS, FP8, HALVES, INTEGERS
 from opconform.declaration.registry import (
-    FAMILIES,
     FAMILIES_FOLDER,
+    OPERATORS,
     built_in_meanings,
     is_built_in,
     select_operators,
@@ -20,11 +21,10 @@ from opconform.declaration.registry import (
 from opconform.errors import CaseError, UsageError, suggest
 from opconform.language import parse_line, read_cases
 from opconform.language.files import read_modules, read_uncovered
-from opconform.operators.space import Space
-from opconform.suites.generate import cases_of, spaces_for
+from opconform.suites.generate import generate
 
 SUITES = ("smoke", "standard", "full", "huge", "models", "torch-npu")
-DEFAULT_SUITE = "standard"
+DEFAULT_SUITE, SMOKE = "standard", "smoke"
 #: The generated suites, each with the files in the families' folders that complete it.
 GENERATED = {
     "smoke": (),
@@ -89,16 +89,28 @@ def _files_among(targets: Iterable[str]) -> list[Path]:
     return [file for file in files if file.is_file()]
 
 
-def parts_of(suite: str, selection: Selection) -> list[Space | str]:
-    """Of a generated suite, in order: its parameter spaces, and then the names of its files."""
-    files = [f"{family}/{name}" for name in GENERATED[suite] for family in FAMILIES]
-    return [*spaces_for(selection.ops), *(name for name in files if (FAMILIES_FOLDER / name).exists())]
+def operators_in(selection: Selection) -> list[str]:
+    return [op for op in OPERATORS if selection.ops is None or op in selection.ops]
 
 
-def load_part(suite: str, part: Space | str) -> Iterable[tuple[Case, str]]:
-    if isinstance(part, str):
-        return _read_our_own(FAMILIES_FOLDER / part, f"{suite}/{part}")
-    return ((case, suite) for case in cases_of(suite, part))
+def load_operator(suite: str, op: str) -> tuple[dict[Case, str], int]:
+    """One operator's cases in a generated suite, with their origins, and how many of the first are those of `smoke`."""
+    cases = dict.fromkeys(generate(SMOKE, [op]), suite)
+    in_smoke = len(cases)
+    if suite != SMOKE:
+        cases |= dict.fromkeys(generate(suite, [op]), suite)
+    for name in GENERATED[suite] if is_built_in(op) else ():
+        for case, origin in _family_file(suite, f"{OPERATORS[op].family}/{name}"):
+            if case.last.op == op and all(is_built_in(call.op) for call in case.calls):
+                cases.setdefault(case, origin)
+    return cases, in_smoke
+
+
+@lru_cache(maxsize=8)  # a family's operators follow each other
+def _family_file(suite: str, name: str) -> list[tuple[Case, str]]:
+    path = FAMILIES_FOLDER / name
+    with built_in_meanings():
+        return list(read_cases(path, f"{suite}/{name}")) if path.exists() else []
 
 
 def _read_our_own(path: Path, label: str) -> list[tuple[Case, str]]:
@@ -110,8 +122,8 @@ def _read_our_own(path: Path, label: str) -> list[tuple[Case, str]]:
 
 def _load(target: str, selection: Selection) -> Iterator[tuple[Case, str]]:
     if target in GENERATED:
-        for part in parts_of(target, selection):
-            yield from load_part(target, part)
+        for op in operators_in(selection):
+            yield from load_operator(target, op)[0].items()
     elif target in SUITES:
         yield from _read_our_own(DATA / f"{target}.cases", target)
     elif os.path.isdir(target):
