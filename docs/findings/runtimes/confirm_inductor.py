@@ -29,6 +29,12 @@ FINDINGS = {
     "mixed-norm-statistics": (torch.bfloat16, [(8, 4, 7), (4,)], lambda x, w: F.group_norm(x, 2, w, w), True),
     "erf-absolute-error": (torch.float32, [(64,)], lambda x: torch.erf(x * 1e-12), False),
     "half-scatter-sums": (torch.bfloat16, [(2, 64)], lambda x: x.index_select(0, torch.arange(99).int() % 2), True),
+    "half-scatter-add": (
+        torch.float16,
+        [(5, 5), (40, 3)],
+        lambda x, src: x.scatter_add(0, (torch.arange(120) % 5).view(40, 3), src),
+        False,
+    ),
     "half-instance-norm": (torch.float16, [(3, 3, 10), (3,)], lambda x, w: F.instance_norm(x, weight=w, eps=0.5), True),
     "in-place-gradient": (torch.float32, [(4,)], torch.Tensor.sin_, True),
     "shuffle-alias": (torch.float32, [(1, 4, 2)], lambda x: F.channel_shuffle(x, 1), False),
@@ -55,6 +61,7 @@ def error(function, tensors, backward, exact):
     return float((got - exact).abs().max() / allowed)
 
 
+torch.set_num_threads(1)  # with more, Inductor leaves scatter_add to the eager kernel
 confirmed = False
 for name in sys.argv[1:] or FINDINGS:
     dtype, shapes, function, backward = FINDINGS[name]
