@@ -73,6 +73,10 @@ class Fold(Operator):
         columns, counts = args["input"], window_counts(args, args["output_size"])
         return {**args, "input": reshaped(columns, (*columns.shape[:-1], math.prod(counts)))} if counts else args
 
+    def terms(self, args: Arguments) -> int:
+        """Each input goes into one output, however many windows there are."""
+        return 1
+
 
 _IMAGE, _COLUMNS = "*batch channels *space", "*batch (channels kernel_height kernel_width) windows"
 _WINDOW = {
