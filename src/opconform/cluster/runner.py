@@ -47,7 +47,7 @@ class Slot(NamedTuple):
 
     @property
     def name(self) -> str:
-        return f"{self.backend} {self.number}"
+        return f"{self.address} {self.backend} {self.number}"  # one process may hold several Dask workers
 
 
 class _Batch(NamedTuple):
