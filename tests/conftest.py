@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 
@@ -14,6 +16,10 @@ def forget_users_operators():
         REGISTERED_IN.clear()
         OPERATORS.clear()
         OPERATORS.update(BUILT_IN)
+
+
+def pytest_configure(config):
+    os.environ["XDG_CACHE_HOME"] = str(config.rootpath / ".pytest_cache" / "home")  # for the generated suites
 
 
 def pytest_collection_modifyitems(items):

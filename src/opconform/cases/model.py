@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from opconform.cases.names import direction_name, incoming_name, member_name, second_name
 from opconform.cases.vocabulary import DTYPES
+from opconform.lazy import lazy
 
 Shape = tuple[int, ...]
 Arguments = dict[str, Any]
@@ -137,19 +138,19 @@ class Call:
     def is_second_order(self) -> bool:
         return self.grad is not None and self.grad.second is not None
 
-    @property
+    @lazy
     def written(self) -> dict[str, str]:
         """For each argument that the kernel must write, the result that goes there."""
         return {each.written_to: name for name, each in self.results.items() if each.written_to}
 
-    @property
+    @lazy
     def incoming(self) -> dict[str, str]:
         """For each result that the backward pass starts from, the name of its incoming gradient."""
         if self.grad is None or self.output_shape is None:
             return {}
         return {name: incoming_name(name) for name, each in self.results.items() if each.differentiable}
 
-    @property
+    @lazy
     def all_tensors(self) -> dict[str, TensorSpec]:
         """The arguments, the incoming gradients and the directions. Of each kind, the first has the line's layout."""
         if self.grad is None or self.output_shape is None:

@@ -80,6 +80,7 @@ class Operator:
             patterns, result_patterns = checked_patterns(name, self.params, results, self.axes, self.dtypes, self.data)
         self.results = {result_name(each, position): results[each] for position, each in enumerate(results)}
         self.patterns, self._result_patterns = patterns, dict(zip(self.results, result_patterns.values()))
+        self._dimensions_by_ranks: dict[tuple[tuple[str, int], ...], dict[str, Dimensions]] = {}
         self.binder = Binder(self.params, patterns, self.axes)
         self._computed = {axis: kind for axis, kind in self.axes.items() if isinstance(kind, Computed)}
         self.tensor_params = {each: param for each, param in self.params.items() if isinstance(param, Tensor)}
@@ -281,9 +282,16 @@ class Operator:
                 ranks[name] = len(computed)
                 sizes.update({(name, place): size for place, size in enumerate(computed)})
         return {
-            name: tuple([binding.size(slots) for slots in spelled_out(terms, ranks)])
-            for name, terms in self._result_patterns.items()
+            name: tuple([binding.size(slots) for slots in dimensions])
+            for name, dimensions in self._dimensions_at(ranks).items()
         }
+
+    def _dimensions_at(self, ranks: dict[str, int]) -> dict[str, Dimensions]:
+        if (key := tuple(ranks.items())) not in self._dimensions_by_ranks:
+            self._dimensions_by_ranks[key] = {
+                name: spelled_out(terms, ranks) for name, terms in self._result_patterns.items()
+            }
+        return self._dimensions_by_ranks[key]
 
     def output_shape(self, args: Arguments) -> Shape | None:
         shapes = self.result_shapes(args)
@@ -295,7 +303,7 @@ class Operator:
         for name, axis in self._computed.items():
             computed = axis.sizes(args, binding.axes())
             ranks[name] = len(computed) if isinstance(computed, (tuple, list)) else 1
-        return {name: spelled_out(terms, ranks) for name, terms in self._result_patterns.items()}
+        return self._dimensions_at(ranks)
 
     # Sizes
 

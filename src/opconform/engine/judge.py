@@ -17,10 +17,10 @@ from opconform.engine.pieces import Addend, Piece, PieceVerdict, Totals, refusal
 from opconform.engine.settings import CheckSettings
 from opconform.engine.verdict import Stop, wrong
 from opconform.errors import UsageError
+from opconform.lazy import lazy
 from opconform.numerics.allowances import MEANINGS, TF32
 from opconform.numerics.compare import Mismatch
 from opconform.numerics.evaluation import Operands, Tensors
-from opconform.numerics.lazy import lazy
 from opconform.numerics.precision import FP8, HALVES, Precision
 from opconform.numerics.rtol import RtolTally
 from opconform.operators.blocks import Block, Region, block_operands

@@ -14,11 +14,11 @@ from torch import Tensor
 from opconform.cases.names import is_result
 from opconform.engine.verdict import Stop
 from opconform.errors import UsageError, describe_error
+from opconform.lazy import lazy
 from opconform.numerics.allowances import HALF_ACCUMULATE, HALF_COMPUTE, TF32
 from opconform.numerics.compare import Comparison, Mismatch, compare, largest
 from opconform.numerics.evaluation import Operands
 from opconform.numerics.expected import Bounds, Expected
-from opconform.numerics.lazy import lazy
 from opconform.numerics.precision import HALVES, Bound, Precision, precision_for
 from opconform.operators.blocks import Region
 from opconform.operators.reference import Reference

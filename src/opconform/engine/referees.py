@@ -14,8 +14,8 @@ from opconform.engine.referee import Prepared, Referee
 from opconform.engine.referee_process import RefereeProcess
 from opconform.engine.settings import CheckSettings
 from opconform.engine.tampering import Changes, fingerprint
+from opconform.lazy import lazy
 from opconform.numerics.evaluation import Tensors
-from opconform.numerics.lazy import lazy
 from opconform.results.model import Result, Status
 
 #: These load no code but torch's and ours, and so cannot touch a reference in their own process.

@@ -13,7 +13,7 @@ from torch import Tensor
 from opconform.cases.model import Arguments, tensors_among, with_tensors
 from opconform.cases.names import OUTPUT, incoming_name, second_name
 from opconform.declaration.operator import Operator
-from opconform.numerics.lazy import lazy
+from opconform.lazy import lazy
 
 Tensors = dict[str, Tensor]
 

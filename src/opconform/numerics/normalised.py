@@ -15,11 +15,11 @@ from torch import Tensor
 from opconform.cases.names import OUTPUT
 from opconform.declaration.axes import Independent
 from opconform.errors import UsageError
+from opconform.lazy import lazy
 from opconform.numerics.estimate import Estimate
 from opconform.numerics.evaluation import Evaluation, Tensors
 from opconform.numerics.expected import Bounds, Expected
 from opconform.numerics.kinds import BoundKind
-from opconform.numerics.lazy import lazy
 from opconform.numerics.precision import Bound, Precision
 from opconform.numerics.steps import Steps
 

@@ -158,6 +158,10 @@ class Result:
     def __post_init__(self) -> None:
         self.message = self.message or self.reason or ""
 
+    def __getstate__(self) -> dict[str, Any]:
+        """What travels from a worker. Most fields are None or False, and the class has those as defaults."""
+        return {name: value for name, value in vars(self).items() if value is not None and value is not False}
+
     @classmethod
     def of(cls, case: Case, status: Status, reason: str | None = None, **details: Any) -> Result:
         return cls(status, reason, **details).about(case)
@@ -225,7 +229,7 @@ class Result:
 
     def to_json(self) -> dict[str, Any]:
         """Strict JSON: NaN and the infinities are spelled as strings."""
-        data = {name: value for name, value in vars(self).items() if value is not None and value is not False}
+        data = self.__getstate__()
         if self.message in ("", self.reason):
             del data["message"]
         if self.worst is not None:

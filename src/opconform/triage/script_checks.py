@@ -14,8 +14,8 @@ from opconform.declaration.calls import replace_call
 from opconform.engine.forms import Form, forms_of
 from opconform.engine.memory_format import torch_format, torchs_formats
 from opconform.engine.referee import operands_of
+from opconform.lazy import lazy
 from opconform.numerics.compare import Mismatch, same_values
-from opconform.numerics.lazy import lazy
 from opconform.numerics.precision import FP8
 from opconform.operators.invoke import invoke, real_arguments, torch_function, torch_source
 from opconform.operators.registry import get_reference

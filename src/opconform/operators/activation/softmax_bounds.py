@@ -7,10 +7,10 @@ from torch import Tensor
 
 from opconform.cases.model import Arguments
 from opconform.cases.names import OUTPUT
+from opconform.lazy import lazy
 from opconform.numerics.estimate import ULPS, Estimate
 from opconform.numerics.evaluation import Evaluation
 from opconform.numerics.expected import Bounds
-from opconform.numerics.lazy import lazy
 from opconform.numerics.precision import HALVES, Precision, precision_for, rounding_of
 from opconform.operators.activation.reference import DIVISION, Activation, exp_error, not_finite, units, within
 

@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 from opconform.cases.names import OUTPUT
+from opconform.lazy import lazy
 from opconform.numerics.evaluation import Tensors
-from opconform.numerics.lazy import lazy
 from opconform.numerics.precision import Precision, rounding_of
 from opconform.operators.attention.spec import KEY, MASK, QUERY, VALUE
 from opconform.operators.attention.tiles import ScoreTile, Tiling

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from opconform.cases.model import Arguments, Shape
 from opconform.cases.names import OUTPUT
-from opconform.numerics.lazy import lazy
+from opconform.lazy import lazy
 from opconform.operators.attention.spec import KEY, MASK, QUERY, VALUE, scale_of
 from opconform.operators.blocks import Region, cut
 

@@ -14,10 +14,10 @@ from torch import Tensor
 from opconform.cases.model import Arguments, Shape
 from opconform.cases.names import OUTPUT
 from opconform.declaration.readers import per_axis
+from opconform.lazy import lazy
 from opconform.numerics.bounds import exactly, summed
 from opconform.numerics.evaluation import Evaluation, Operands
 from opconform.numerics.expected import Bounds, Expected
-from opconform.numerics.lazy import lazy
 from opconform.numerics.precision import Precision
 from opconform.operators.blocks import BLOCK, Block, cut
 from opconform.operators.conv.spec import OPERATORS, Conv

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from opconform.cases.model import Shape
 from opconform.cases.names import GRADIENT, OUTPUT, differentiated_by
+from opconform.lazy import lazy
 from opconform.numerics.bounds import exactly
 from opconform.numerics.compare import largest
 from opconform.numerics.evaluation import Evaluation, Operands, Tensors
 from opconform.numerics.expected import Bounds, Expected
-from opconform.numerics.lazy import lazy
 from opconform.numerics.precision import Precision
 from opconform.operators.blocks import Block
 from opconform.operators.linalg.spec import LINEAR, MATMUL, OPERATORS, Product

@@ -15,9 +15,9 @@ from torch import Tensor
 
 from opconform.cases.model import Arguments
 from opconform.cases.names import OUTPUT
+from opconform.lazy import lazy
 from opconform.numerics.estimate import ULPS, Estimate
 from opconform.numerics.evaluation import Evaluation
-from opconform.numerics.lazy import lazy
 from opconform.operators.loss.declared import has_probabilities
 from opconform.operators.loss.terms import Arithmetic, Divisor, Terms, finite, weighed
 

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from opconform.cases.model import Arguments
 from opconform.cases.names import OUTPUT
+from opconform.lazy import lazy
 from opconform.numerics.estimate import Estimate
 from opconform.numerics.evaluation import Evaluation
-from opconform.numerics.lazy import lazy
 from opconform.operators.loss.terms import Arithmetic, Divisor, Terms, finite, weighed
 
 #: In roundings: an exponential, a sum, and a logarithm or a division. Fast kernels have only this absolute error.

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from opconform.cases.model import Arguments
 from opconform.cases.names import OUTPUT
+from opconform.lazy import lazy
 from opconform.numerics.estimate import Estimate
 from opconform.numerics.evaluation import Evaluation
 from opconform.numerics.expected import Bounds, Expected
-from opconform.numerics.lazy import lazy
 from opconform.numerics.precision import Bound, Precision
 from opconform.numerics.stored import half_rounding, stored_dtypes, working_precision
 from opconform.operators.loss.declared import reduction_of

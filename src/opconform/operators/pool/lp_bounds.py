@@ -16,9 +16,9 @@ from torch import Tensor
 
 from opconform.cases.names import OUTPUT
 from opconform.declaration.registry import BUILT_IN
+from opconform.lazy import lazy
 from opconform.numerics.evaluation import Evaluation, Operands
 from opconform.numerics.expected import Bounds, Expected
-from opconform.numerics.lazy import lazy
 from opconform.numerics.precision import Precision
 from opconform.operators.pool.lp_spec import LpPool
 from opconform.operators.pool.max_bounds import MaxPoolReference

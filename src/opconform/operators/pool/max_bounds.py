@@ -12,11 +12,11 @@ from torch import Tensor
 
 from opconform.cases.model import Arguments
 from opconform.cases.names import GRADIENT, INDICES, OUTPUT, second_name
+from opconform.lazy import lazy
 from opconform.numerics.bounds import exactly, moved
 from opconform.numerics.compare import same_values
 from opconform.numerics.evaluation import Evaluation, Operands, Tensors
 from opconform.numerics.expected import Bounds, Expected
-from opconform.numerics.lazy import lazy
 from opconform.numerics.precision import Precision
 from opconform.operators.blocks import BLOCK
 from opconform.operators.pool.spec import Pool, WindowPool

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from opconform.cases.names import OUTPUT
+from opconform.lazy import lazy
 from opconform.numerics.bounds import exactly
 from opconform.numerics.evaluation import Evaluation, Operands
 from opconform.numerics.expected import Bounds, Expected
-from opconform.numerics.lazy import lazy
 from opconform.numerics.precision import Precision, precision_for
 from opconform.operators.reduction.along import Along
 from opconform.operators.reduction.order_bounds import Extreme

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from opconform.cases.names import GRADIENT, OUTPUT, second_name
+from opconform.lazy import lazy
 from opconform.numerics.bounds import exactly, undecided
 from opconform.numerics.evaluation import Evaluation, Tensors
 from opconform.numerics.expected import Bounds, Expected
-from opconform.numerics.lazy import lazy
 from opconform.numerics.precision import Bound, Precision, precision_for, rounding_of
 from opconform.operators.reduction.slices import AlongReference, Slices, finite
 

@@ -13,11 +13,11 @@ from torch import Tensor
 
 from opconform.cases.model import Arguments
 from opconform.cases.names import OUTPUT
+from opconform.lazy import lazy
 from opconform.numerics.bounds import exactly, undecided
 from opconform.numerics.compare import same_values
 from opconform.numerics.evaluation import Evaluation, Operands, Tensors
 from opconform.numerics.expected import Bounds, Expected
-from opconform.numerics.lazy import lazy
 from opconform.numerics.precision import Precision, precision_for
 from opconform.numerics.steps import Steps
 from opconform.operators.reach import in_planes
