@@ -53,8 +53,10 @@ def example_in_new_worker(
 
 
 def _shrink(probe: Probe, start: Case, way: Way, avoided: Sequence[Explanation]) -> tuple[Shrinker, bool]:
-    shrinker = Shrinker(probe, start, way, [each.fits for each in avoided])
+    fits = [each.fits for each in avoided]
+    shrinker = Shrinker(probe, start, way, fits)
     try:
+        probe.prepare(lambda stand_in: Shrinker(stand_in, start, way, fits).run())
         shrinker.run()
     except OutOfTime:
         return shrinker, False
@@ -65,6 +67,7 @@ def _example(probe: Probe, case: Case, result: Result, *, explain: bool, in_time
     explainer, settled = Explainer(probe, case, result), False
     with suppress(OutOfTime):
         if explain:
+            probe.prepare(lambda stand_in: Explainer(stand_in, case, result).run())
             explainer.run()
         settled = in_time
     return Example(case, result, explainer.found, [] if settled else [OUT_OF_TIME], settled)

@@ -9,7 +9,6 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
-from typing import TypeVar
 
 from opconform.cases.model import Call, Case, short_hash
 from opconform.declaration.features import extents
@@ -25,6 +24,7 @@ from opconform.results.folder import REPRO, ResultsFolder
 from opconform.results.harm import Harm
 from opconform.results.model import Result, Status
 from opconform.triage.clusters import Cluster, Failure
+from opconform.triage.crew import Crew, Member
 from opconform.triage.examples import example_in_live_worker, example_in_new_worker, is_confirmed
 from opconform.triage.grouping import (
     across_operators,
@@ -36,7 +36,7 @@ from opconform.triage.grouping import (
 )
 from opconform.triage.investigate import Investigation
 from opconform.triage.isolate import call_in_live_worker, call_in_new_worker
-from opconform.triage.probe import Deadline, OutOfTime, Probe
+from opconform.triage.probe import Deadline, Item, OutOfTime, Probe
 from opconform.triage.requests import InspectErrors, TryScript, WriteScripts
 from opconform.triage.shrink import vary
 from opconform.triage.ways import Way
@@ -53,14 +53,12 @@ HISTORY = 4096
 #: What the irrelevant extents grow to, for a picture that shows where the errors lie.
 ROOMY = {"batch": 2, "channels": 3, "height": 6, "width": 8, "output height": 6, "output width": 8}
 
-Item = TypeVar("Item")
-
 
 class Triage:
     def __init__(self, folder: ResultsFolder, runner: Runner, settings: CheckSettings, seconds: float) -> None:
         self.folder, self.runner, self.settings, self.seconds = folder, runner, settings, seconds
         self.deadline = Deadline(time.monotonic() + seconds, STARTS_FACTOR * seconds)
-        self._probes = [Probe(worker, self.deadline, settings.timeout) for worker in runner.workers()]
+        self._crew = Crew(runner.workers(), self.deadline, settings.timeout)
         self._hang_timeout = settings.timeout
         self._results: Callable[[], Iterator[Result]] = folder.results
         self._writing = threading.Lock()
@@ -87,7 +85,7 @@ class Triage:
         left = not_explained(failure for each in investigations for failure in each.conclude())
         clusters = across_operators(cluster for each in investigations for cluster in with_gradients(each.clusters))
         rounding = by_precision(failure for each in investigations for failure in each.rounding)
-        least_left = min((probe.seconds_left() for probe in self._probes), default=0)
+        least_left = min((probe.seconds_left() for probe in self._crew.members), default=0)
         self.deadline.end += max(FINISHING_SHARE * self.seconds - least_left, 0)
         self._in_threads(self._shrink_example, rounding, tick)
         found = [
@@ -106,7 +104,7 @@ class Triage:
         """An item goes to the back of the queue for as long as `work` returns True. Returns the unfinished ones."""
         queue, spent = deque(items), set()
 
-        def serve(probe: Probe) -> None:
+        def serve(probe: Member) -> None:
             while item := _take(queue):
                 try:
                     probe.check_time()
@@ -116,11 +114,12 @@ class Triage:
                     queue.appendleft(item)
                     spent.add(probe)
                     if isinstance(error, BackendUnavailable):
-                        self._probes.remove(probe)
-                    return
+                        self._crew.dismiss(probe)
+                    break
+            self._crew.release(probe)
 
         # A worker is started only if there is work for it. One that the device refuses leaves its item to the others.
-        while probes := [each for each in self._probes if each not in spent][: len(queue)]:
+        while probes := self._crew.engage(lambda each: each not in spent, len(queue)):
             with ThreadPoolExecutor(len(probes)) as threads:
                 futures = [threads.submit(serve, probe) for probe in probes]
                 try:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import random
 from collections import Counter, deque
 from collections.abc import Callable
+from copy import copy
 from dataclasses import replace
 
 from opconform.cases.model import Call, Case
@@ -19,7 +20,7 @@ from opconform.triage.probe import Probe
 from opconform.triage.shrink import elements
 from opconform.triage.ways import Way
 
-#: One turn shrinks one case, and tests this many.
+#: One turn shrinks one case, and tests this many in each worker.
 TESTS_A_TURN = 150
 #: Of an operator's imprecise cases, this many are tried in a wider dtype even where no plain fault is known.
 TWINS = 8
@@ -69,10 +70,8 @@ class Investigation:
         while self._pending and not self._explain_last(probe):
             pass
         probe.isolated = False
-        for _ in range(min(len(self._candidates), TESTS_A_TURN)):
-            rule, failure = self._candidates[0]
-            is_member = belongs(probe, rule, failure)
-            self._candidates.popleft()
+        for is_member, failure in probe.map(_tested, list(self._candidates), TESTS_A_TURN):
+            rule, _ = self._candidates.popleft()
             failure.ruled_out.append(rule)
             if is_member:
                 rule.admit(failure)
@@ -182,6 +181,12 @@ class Investigation:
             random.Random(0).shuffle(others)  # so that the first tests meet any other fault among them
             for failure in others:
                 self._place(failure, [rule])
+
+
+def _tested(probe: Probe, candidate: tuple[Rule, Failure]) -> tuple[bool, Failure]:
+    """The test changes a copy of the failure, since its answer is lost if the time ends during an earlier one."""
+    rule, failure = candidate[0], copy(candidate[1])
+    return belongs(probe, rule, failure), failure
 
 
 def _passes_alone(probe: Probe, failure: Failure) -> bool:
