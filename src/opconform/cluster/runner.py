@@ -6,7 +6,6 @@ import logging
 import re
 import secrets
 import time
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import suppress
@@ -16,23 +15,19 @@ from opconform.backends.names import kernels_path, split_backends
 from opconform.backends.sources import local_sources
 from opconform.cases.model import Case
 from opconform.cluster import remote
+from opconform.cluster.dealer import Batch, Dealer
 from opconform.engine.cutoff import Cutoff
 from opconform.engine.messages import Answer, Ready, RequestFailed, Task, WorkerRequest
-from opconform.engine.pool import BATCH_WORK
 from opconform.engine.process import ProcessLost
 from opconform.engine.settings import CheckSettings
 from opconform.errors import BackendUnavailable, UsageError, describe_error
-from opconform.results.model import Result, Status
+from opconform.results.model import Result
 from opconform.version import __version__
 
 CONNECT_SECONDS = 10
 #: How long to wait for a fitting worker: at the start, and after the last one was lost.
 WORKER_SECONDS = 30
 POLL_SECONDS, RECOUNT_SECONDS = 0.01, 1.0
-#: A Dask task costs milliseconds, so its batches are larger than a local worker's.
-CLUSTER_BATCH_WORK = 2 * BATCH_WORK
-#: A single case that has been on this many lost workers is taken to bring its machine down.
-LOSSES = 3
 #: A worker has these devices only if its resources say so.
 ACCELERATORS = ("npu", "cuda", "xpu", "mps")
 
@@ -48,12 +43,6 @@ class Slot(NamedTuple):
     @property
     def name(self) -> str:
         return f"{self.address} {self.backend} {self.number}"  # one process may hold several Dask workers
-
-
-class _Batch(NamedTuple):
-    tasks: list[Task]
-    #: How many Dask workers were lost while they had it.
-    losses: int = 0
 
 
 class DaskWorkerLost(BackendUnavailable):
@@ -180,8 +169,8 @@ class ClusterRunner:
 
     def run(self, tasks: Iterable[Task], cutoff: Cutoff | None = None) -> Iterator[Result]:
         cutoff = cutoff or Cutoff()
-        running: dict[Slot, tuple[_Batch, Any]] = {}
-        for result in self._results(_batches(tasks), running, cutoff):
+        running: dict[Slot, tuple[Batch, Any]] = {}
+        for result in self._results(Dealer(tasks, cutoff), running, cutoff):
             yield result
             if cutoff.is_stopped:
                 break
@@ -189,23 +178,17 @@ class ClusterRunner:
             with suppress(DaskWorkerLost):
                 self._wait(slot, future)
 
-    def _results(
-        self, source: Iterator[_Batch], running: dict[Slot, tuple[_Batch, Any]], cutoff: Cutoff
-    ) -> Iterator[Result]:
-        waiting: deque[_Batch] = deque()
-        while True:
-            _line_up(waiting, source, cutoff)
-            if not waiting and not running:
-                return
-            for slot in self._current_slots(wait=not running):
+    def _results(self, dealer: Dealer, running: dict[Slot, tuple[Batch, Any]], cutoff: Cutoff) -> Iterator[Result]:
+        while running or dealer.next_task():
+            slots = self._current_slots(wait=not running)
+            for slot in slots:
+                if slot in running or not (task := dealer.next_task()):
+                    continue
                 # Two large cases on one machine could exhaust its memory together.
-                large_here = any(
-                    other.host == slot.host and each.tasks[0].large for other, (each, _) in running.items()
-                )
-                if waiting and slot not in running and not (large_here and waiting[0].tasks[0].large):
-                    batch = waiting.popleft()
+                here = (each for other, (each, _) in running.items() if other.host == slot.host)
+                if not (task.large and any(each.tasks[0].large for each in here)):
+                    batch = dealer.deal(len(slots))
                     running[slot] = batch, self._batch(slot, batch.tasks, cutoff.seconds_to_interrupt())
-                    _line_up(waiting, source, cutoff)
             time.sleep(POLL_SECONDS)
             for slot, (batch, future) in list(running.items()):
                 try:
@@ -213,11 +196,11 @@ class ClusterRunner:
                 except DaskWorkerLost as gone:
                     self._warn(f"{gone}; its cases go to the others")
                     del running[slot]
-                    yield from _requeue(batch, waiting)
+                    yield from dealer.lost(batch)
                     continue
                 if outcome is not future:
                     del running[slot]
-                    waiting.appendleft(batch._replace(tasks=outcome[2]))
+                    dealer.take_back(batch._replace(tasks=outcome[2]))
                     yield from outcome[1]
 
     def release(self) -> None:
@@ -278,37 +261,3 @@ class _RemoteWorker:
 
     def stop(self) -> bool:
         return self._use("stop")
-
-
-def _batches(tasks: Iterable[Task]) -> Iterator[_Batch]:
-    """They start small, so that a short run still reaches every worker."""
-    batch: list[Task] = []
-    work, limit = 0, CLUSTER_BATCH_WORK / 64
-    for task in tasks:
-        if batch and (task.large or batch[0].large or work + task.work > limit):
-            yield _Batch(batch)
-            batch, work, limit = [], 0, min(limit * 1.2, CLUSTER_BATCH_WORK)
-        batch.append(task)
-        work += task.work
-    if batch:
-        yield _Batch(batch)
-
-
-def _line_up(waiting: deque[_Batch], source: Iterator[_Batch], cutoff: Cutoff) -> None:
-    """Puts first in `waiting` a batch of cases that still get their turn, if there are any."""
-    while not cutoff.is_over() and (batch := waiting.popleft() if waiting else next(source, None)):
-        if tasks := list(filter(cutoff.admits, batch.tasks)):
-            waiting.appendleft(batch._replace(tasks=tasks))
-            return
-    waiting.clear()
-
-
-def _requeue(batch: _Batch, waiting: deque[_Batch]) -> Iterator[Result]:
-    """A batch that is lost twice goes on case by case, so that one case cannot take the rest with it."""
-    if len(batch.tasks) > 1 and batch.losses:
-        waiting.extend(_Batch([task], 1) for task in batch.tasks)
-    elif batch.losses + 1 < LOSSES:
-        waiting.appendleft(_Batch(batch.tasks, batch.losses + 1))
-    else:
-        task = batch.tasks[0]
-        yield Result.of(task.case(), Status.CRASH, f"{LOSSES} Dask workers were lost while it ran", origin=task.origin)
