@@ -196,7 +196,7 @@ EXEMPT = (
     *("compat/strict/", "intercept/uncovered.py", "language/pasted.py"),
 )
 #: Names of operators that the core uses in another sense.
-HOMONYMS = {"any", "where", "mean", "linear"}
+HOMONYMS = {"all", "any", "where", "mean", "linear"}
 
 
 def test_code_outside_the_families_names_no_operator():

@@ -95,9 +95,8 @@ def test_filter_changes_no_case_and_full_contains_standard():
 
 
 def test_suite_is_the_same_in_every_process(tmp_path):
-    lists = [
-        opconform(tmp_path, "list", "--op", "group_norm", env={**os.environ, "PYTHONHASHSEED": n}).stdout for n in "12"
-    ]
+    environments = [{**os.environ, "PYTHONHASHSEED": n, "XDG_CACHE_HOME": str(tmp_path / n)} for n in "12"]
+    lists = [opconform(tmp_path, "list", "--op", "group_norm", env=env).stdout for env in environments]
     assert lists[0] == lists[1] != ""
 
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import heapq
 import itertools
 import queue
-import random
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -81,18 +81,15 @@ class Scorer:
     def catches(
         self, entries: Sequence[LibraryKernel], cases: Iterable[Case]
     ) -> Iterator[tuple[LibraryKernel, Result | None]]:
-        """For each fault, a case that catches it."""
-        by_operator: dict[str, list[Task]] = defaultdict(list)
-        for case in cases:
+        """For each fault, the first of the cases that catches it."""
+        by_operator: dict[str, list[tuple[int, Task]]] = defaultdict(list)
+        for place, case in enumerate(cases):
             task = Task.of(case)
             for op in {call.op for call in case.calls}:
-                by_operator[op].append(task)
+                by_operator[op].append((place, task))
 
         def hunt(worker: SupervisedWorker, entry: LibraryKernel) -> tuple[LibraryKernel, Result | None]:
-            tasks = [task for op in entry.ops for task in by_operator.get(op, ())]
-            if entry.kind != "state":  # a mixed order finds the catch sooner; a stale cache depends on the given one
-                random.Random(0).shuffle(tasks)
-                tasks.sort(key=lambda task: task.large)
+            tasks = (task for _, task in heapq.merge(*(by_operator.get(op, ()) for op in entry.ops)))
             found = (_ask(worker, CatchFault(entry.name, batch)) for batch in _batches(tasks))
             return entry, next(filter(None, found), None)
 
