@@ -3,7 +3,8 @@
     python benchmarks/cluster.py [checking] [shrinking] [WORKERS ...]
 
 The scheduler and its workers live in this process and talk over loopback. Each worker has a kernel process of its own.
-Times run from a phase's first call to its last, so the start of so many processes on one machine is left out.
+Checking is timed from when the last worker has finished its first call, which leaves out the start of so many
+processes on one machine. Shrinking is timed from its first call to its last.
 """
 
 import json
@@ -15,23 +16,30 @@ from pathlib import Path
 
 WORKERS = (1, 4, 16, 64)
 CALL_SECONDS = 0.25
-CASES_PER_WORKER = 80
+CASES_PER_WORKER = 240
 #: For shrinking: so many cases of one fault.
 FAILURES = 400
-KERNELS = """import time
+#: Each Dask worker would watch this one process for itself, and together they would take a whole core.
+WITHOUT_MONITORS = {
+    "distributed.worker.profile.enabled": False,
+    "distributed.admin.tick.interval": "1s",
+    "distributed.admin.system-monitor.interval": "1h",
+    "distributed.worker.memory.monitor-interval": "1h",
+}
+KERNELS = """import os, time
 import torch.nn.functional as F
 
 def pad(input, pad):
     began = time.time()
     time.sleep({seconds})
     with open({log!r}, "a") as log:
-        print(began, time.time(), file=log)
+        print(began, time.time(), os.getpid(), file=log)
     return F.pad(input, pad) + ({faulty} and input.shape[-1] > 16)
 """
 
 
 def calls_of_a_run(address, count, *, faulty):
-    """The start and the end of each call, and the findings."""
+    """The start, the end and the process of each call, and the findings."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         (folder / "sleepy.py").write_text(KERNELS.format(seconds=CALL_SECONDS, log=f"{folder}/log", faulty=faulty))
@@ -48,8 +56,11 @@ def calls_of_a_run(address, count, *, faulty):
 
 def checking(address, workers):
     calls, _ = calls_of_a_run(address, CASES_PER_WORKER * workers, faulty=False)
-    seconds = max(end for _, end in calls) - calls[0][0]
-    return f"{CASES_PER_WORKER * CALL_SECONDS / seconds:.0%} of linear ({seconds:.1f} s)"
+    first_ends = {process: end for _, end, process in reversed(calls)}
+    began, ended = max(first_ends.values()), max(end for _, end, _ in calls)
+    asleep = sum(min(max(end - began, 0), CALL_SECONDS) for _, end, _ in calls)
+    share = asleep / workers / (ended - began)
+    return f"{share:.0%} of linear ({ended - began:.1f} s, after {began - calls[0][0]:.1f} s of starts)"
 
 
 def shrinking(address, workers):
@@ -59,8 +70,10 @@ def shrinking(address, workers):
 
 
 def main(words):
+    from dask import config
     from distributed import LocalCluster
 
+    config.set(WITHOUT_MONITORS)
     logging.getLogger("distributed").setLevel(logging.ERROR)
     phases = [phase for phase in (checking, shrinking) if phase.__name__ in words] or [checking, shrinking]
     loopback = {"host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": "127.0.0.1:0"}

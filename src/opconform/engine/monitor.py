@@ -17,6 +17,8 @@ _COMPILERS = re.compile(
 #: Small cases that leave a worker with this share of the machine's memory have leaked it.
 LEAKED_SHARE = 1 / 32
 MEMORY_INTERVAL = 0.2
+#: A look for a compiler reads every process of the machine, so there are few.
+LOOKS_IN_A_TIMEOUT = 50
 
 
 class ProcessMonitor:
@@ -51,11 +53,13 @@ class ProcessMonitor:
         except psutil.NoSuchProcess:
             return self._parent is not None and self._parent.status() == psutil.STATUS_ZOMBIE
 
-    def compile_seconds(self, kernel_started: float) -> float:
-        """How long the running kernel has waited for a compiler. Ask often, since each answer takes one look."""
+    def compile_seconds(self, kernel_started: float, timeout: float) -> float:
+        """How long the running kernel has waited for a compiler. Ask often, since it only takes samples."""
         now = time.monotonic()
         if kernel_started != self._kernel:
             self._kernel, self._seen, self._compiling = kernel_started, kernel_started, 0.0
+        if now - self._seen < timeout / LOOKS_IN_A_TIMEOUT:
+            return self._compiling
         with suppress(psutil.Error):
             if any(_COMPILERS.fullmatch(each.name()) for each in psutil.Process(self._pid).children(recursive=True)):
                 self._compiling += now - self._seen

@@ -96,7 +96,7 @@ class WorkerProcess(ChildProcess):
         now, started, timeout = time.monotonic(), self._cells[clock.STARTED], (timeout or self.settings.timeout) * scale
         if self.ready and not large:
             self._monitor.note_memory()
-        compiling = self._monitor.compile_seconds(started) if started and now - started > TICK else 0
+        compiling = self._monitor.compile_seconds(started, timeout) if started and now - started > TICK else 0
         patience = timeout + (START_SECONDS if self.ready is None else HARNESS_SECONDS * scale)
         # A process that the kernel forked may keep the pipe open after the worker's death.
         dead = self.exit_code() is not None
