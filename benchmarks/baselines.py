@@ -12,12 +12,20 @@ from opconform.suites.targets import Selection, load_target
 PRECISION, FLOOR = 1e-4, 1e-9
 
 
-def bare_loop(count):
+def check(op, shapes, options):
     """The operator, the operator in float64, and `assert_close`."""
-    for op, shapes, options in small_calls(int(count)):
-        tensors, function = [torch.rand(shape) * 2 - 1 for shape in shapes], getattr(F, op)
-        exact = function(*(tensor.double() for tensor in tensors), **options)
-        torch.testing.assert_close(function(*tensors, **options).double(), exact, rtol=1e-3, atol=1e-3)
+    tensors, function = [torch.rand(shape) * 2 - 1 for shape in shapes], getattr(F, op, None) or getattr(torch, op)
+    exact = function(*(tensor.double() for tensor in tensors), **options)
+    torch.testing.assert_close(function(*tensors, **options).double(), exact, rtol=1e-3, atol=1e-3)
+
+
+def bare_loop(count):
+    for call in small_calls(int(count)):
+        check(*call)
+
+
+def one_call(op, *shapes):
+    check(op, [tuple(map(int, shape.split(","))) for shape in shapes], {})
 
 
 def whole_array_rule(expected, got):
@@ -43,4 +51,4 @@ def torch_npu_way():
 
 
 if __name__ == "__main__":
-    {"small": bare_loop, "large": torch_npu_way}[sys.argv[1]](*sys.argv[2:])
+    {"small": bare_loop, "one": one_call, "large": torch_npu_way}[sys.argv[1]](*sys.argv[2:])
