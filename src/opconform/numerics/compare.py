@@ -151,6 +151,8 @@ def _within(
     values, exact = (got.float() if got.dtype in HALVES else got).numpy(), expected.exact.numpy()
     if not values.ndim:
         values, exact = values[None], exact[None]
+    if rounding == torch.float32 and _is_correctly_rounded(values, exact):
+        return Comparison()
     error = values.astype(np.float64)  # casting first is faster than subtracting mixed types
     error -= exact
     np.abs(error, out=error)
@@ -195,6 +197,12 @@ def _within(
     return (
         Comparison(undecided=reason, vacuous=True) if _equal(got, expected.exact, rounding).mismatch else Comparison()
     )
+
+
+def _is_correctly_rounded(values: np.ndarray, exact: np.ndarray) -> bool:
+    """Every bound admits that. The first elements nearly always show if it is not so."""
+    parts = (values.flat[:_SAMPLE], exact.flat[:_SAMPLE]), (values, exact)
+    return all((got == right.astype(np.float32)).all() for got, right in parts)
 
 
 def _admits_zero(exact: np.ndarray, bound: np.ndarray) -> bool:

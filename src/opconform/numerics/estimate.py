@@ -41,6 +41,11 @@ FORMULAS: dict[str, Callable[..., Any]] = {}
 _ORDER = itertools.count()
 
 
+def is_below(values: Tensor, limit: float) -> bool:
+    """Whether every magnitude is. It takes one pass, and NaN is below nothing."""
+    return not values.numel() or all(abs(each.item()) < limit for each in values.aminmax())
+
+
 class Estimate:
     def __init__(
         self, value: Tensor, error: Tensor, precision: Precision, sources: Sequence[tuple[Estimate, Pullback]] = ()
@@ -76,7 +81,9 @@ class Estimate:
         """An infinite value is exact. A finite one that the kernel cannot hold has no bound."""
         p = self.precision
         largest = torch.finfo(p.dtype).max if p.half_overflows else p.largest
-        error = (error + (p.tiny + p.lenient_tiny)).nan_to_num(math.inf, math.inf)
+        error = (error + (p.tiny + p.lenient_tiny)).nan_to_num_(math.inf, math.inf)
+        if error.shape == value.shape and is_below(value, largest):
+            return Estimate(value, error, p, sources)
         return Estimate(value, error.masked_fill(value.abs() > largest, math.inf).where(~value.isinf(), 0), p, sources)
 
     def widened(self, error: Tensor | float) -> Estimate:

@@ -9,7 +9,7 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from opconform.numerics.estimate import ULPS, Estimate, Pullback
+from opconform.numerics.estimate import ULPS, Estimate, Pullback, is_below
 
 Formula = Callable[..., Estimate]
 
@@ -29,6 +29,8 @@ def _ulps(like: Estimate, ulps: Tensor | float) -> Tensor | float:
 def _unless_overflow(result: Estimate, *intermediates: Tensor) -> Estimate:
     """A value that the result's own step holds on its way must fit what the kernel computes in."""
     top = torch.finfo(torch.float64 if result.precision.dtype == torch.float64 else torch.float32).max
+    if all(is_below(each, top) for each in intermediates):
+        return result
     size = reduce(torch.maximum, (each.abs() for each in intermediates))
     return result.widened(torch.where(size > top, math.inf, 0))
 
