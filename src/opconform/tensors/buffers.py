@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -101,9 +102,10 @@ def _write(target: Tensor, start: int, flat: Tensor) -> None:
 
 def checksum(buffer: Tensor) -> bytes:
     """Changes with any one element, and with any swap of two. Sums rows and columns at the speed of memory."""
-    data = buffer.view(torch.uint8)
+    data = buffer.view(torch.uint8).numpy()
     row = 8 * 1021
     whole = len(data) // row * row
-    words = data[:whole].view(torch.int64).view(-1, row // 8)
-    sums = map_blocks(lambda rows: (rows.sum(0), rows.sum(1)), words.split(512))
-    return b"".join(part.numpy().tobytes() for parts in (*sums, (data[whole:],)) for part in parts)
+    words = data[:whole].view(np.int64).reshape(-1, row // 8)
+    blocks = (words[start : start + 512] for start in range(0, len(words), 512))
+    sums = map_blocks(lambda rows: (rows.sum(0), rows.sum(1)), blocks)
+    return b"".join(part.tobytes() for parts in (*sums, (data[whole:],)) for part in parts)
