@@ -17,6 +17,8 @@ MODELS = ("resnet", "transformer", "tiny")
 #: The default judges so many steps.
 JUDGED = 3
 ROUNDS = 3
+#: The families that leave out the optimiser's step, which is elementwise.
+LAYERS = "conv,pool,norm,activation,linalg,attention,indexing,loss"
 
 
 def train(name, idle_steps):
@@ -77,22 +79,23 @@ def run(name, idle_steps, watch=None):
             [sys.executable, *prefix, __file__, "--train", name, str(idle_steps)], capture_output=True, text=True
         )
         seconds = time.perf_counter() - began
-    if done.returncode != (2 if watch else 0):
+    if done.returncode != (2 if "--steps" in (watch or ()) else 0):
         sys.exit(done.stderr)
     return seconds, float(done.stdout)
 
 
 def main():
-    print(f"{'model':<12}{'step alone':>12}{'judged step':>14}{'other steps':>14}")
+    print(f"{'model':<12}{'step alone':>12}{'judged step':>14}{'layers only':>14}{'other steps':>14}")
     for name in sys.argv[1:] or MODELS:
         rounds = []
         for _ in range(ROUNDS):
             idle = 200 if name == "tiny" else 10
             alone, watched = run(name, idle)[1], run(name, idle, [])[1]
-            extra = run(name, 0, [])[0] - run(name, 0, ["--steps", "1000"])[0]
-            rounds.append((alone, 1 + extra / JUDGED / alone, watched / alone))
-        alone, judged, others = map(statistics.median, zip(*rounds))
-        print(f"{name:<12}{1000 * alone:>9.0f} ms{judged:>13.1f}x{others:>13.2f}x", flush=True)
+            unjudged = run(name, 0, ["--steps", "1000"])[0]
+            extras = [run(name, 0, options)[0] - unjudged for options in ([], ["--op", LAYERS])]
+            rounds.append((alone, *(1 + extra / JUDGED / alone for extra in extras), watched / alone))
+        alone, judged, layers, others = map(statistics.median, zip(*rounds))
+        print(f"{name:<12}{1000 * alone:>9.0f} ms{judged:>13.1f}x{layers:>13.1f}x{others:>13.2f}x", flush=True)
 
 
 if __name__ == "__main__":
