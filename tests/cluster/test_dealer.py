@@ -3,7 +3,7 @@ import itertools
 
 import pytest
 
-from opconform.cluster.dealer import LOSSES, Batch, Dealer
+from opconform.cluster.dealer import LOSSES, Dealer, DealtBatch
 from opconform.engine.cutoff import Cutoff
 from opconform.engine.messages import Task
 from opconform.language import parse_case
@@ -49,7 +49,7 @@ def test_an_operator_that_is_held_back_gets_no_turn():
 
 def test_only_the_case_that_brings_workers_down_is_blamed():
     dealer, finished, blamed = Dealer([], Cutoff()), [], []
-    dealer.take_back(Batch(numbered(3)))
+    dealer.take_back(DealtBatch(numbered(3)))
     for batch in batches(dealer, 1):
         if any(task.origin == "1" for task in batch.tasks):
             blamed += dealer.lost(batch)

@@ -43,7 +43,7 @@ def selftest(
     from opconform.engine.pool import default_jobs
     from opconform.faults.score import Scorer
     from opconform.runs.config import configure, parse_duration
-    from opconform.runs.run import make_plan
+    from opconform.runs.run import make_plan, with_repeats_for
     from opconform.suites.generate import fresh_cases
 
     config = configure(targets=targets, op=op, dtype=dtype, seed=seed, jobs=jobs)
@@ -55,7 +55,8 @@ def selftest(
         timed = itertools.takewhile(lambda _: time.monotonic() < end, fresh_cases(config.seed, selection.ops))
         cases = filter(selection.__contains__, timed)
     elif not list_only:
-        cases = (task.case() for task in make_plan(config, refuse_oversized=False).tasks())
+        plan = make_plan(config, refuse_oversized=False)
+        cases, settings = (task.case() for task in plan.tasks()), with_repeats_for(plan, config, settings)
     with closing(Scorer(settings, config.jobs or default_jobs())) as scorer:
         faults, correct = (
             [

@@ -21,7 +21,7 @@ PART_OF_A_SHARE = 1 / 2
 LOSSES = 3
 
 
-class Batch(NamedTuple):
+class DealtBatch(NamedTuple):
     tasks: list[Task]
     #: How many Dask workers were lost while they had it.
     losses: int = 0
@@ -31,7 +31,7 @@ class Dealer:
     def __init__(self, tasks: Iterable[Task], cutoff: Cutoff) -> None:
         self._source, self._cutoff = iter(tasks), cutoff
         #: Batches that came back go first.
-        self._returned: deque[Batch] = deque()
+        self._returned: deque[DealtBatch] = deque()
         self._ahead: deque[Task] = deque()
         self._work_ahead = 0
         self._limit = FIRST_BATCH_WORK
@@ -52,7 +52,7 @@ class Dealer:
                 self._pop()
         return None
 
-    def deal(self, workers: int) -> Batch:
+    def deal(self, workers: int) -> DealtBatch:
         """Call it once `next_task` has found a case. A large case goes alone."""
         if self._returned:
             return self._returned.popleft()
@@ -65,17 +65,17 @@ class Dealer:
             if self._cutoff.admits(task := self._pop()):
                 tasks.append(task)
                 room -= task.work
-        return Batch(tasks)
+        return DealtBatch(tasks)
 
-    def take_back(self, batch: Batch) -> None:
+    def take_back(self, batch: DealtBatch) -> None:
         self._returned.appendleft(batch)
 
-    def lost(self, batch: Batch) -> Iterator[Result]:
+    def lost(self, batch: DealtBatch) -> Iterator[Result]:
         """A batch that is lost twice goes on case by case, so that one case cannot take the rest with it."""
         if len(batch.tasks) > 1 and batch.losses:
-            self._returned.extend(Batch([task], 1) for task in batch.tasks)
+            self._returned.extend(DealtBatch([task], 1) for task in batch.tasks)
         elif batch.losses + 1 < LOSSES:
-            self.take_back(Batch(batch.tasks, batch.losses + 1))
+            self.take_back(DealtBatch(batch.tasks, batch.losses + 1))
         else:
             task, reason = batch.tasks[0], f"{LOSSES} Dask workers were lost while it ran"
             yield Result.of(task.case(), Status.CRASH, reason, origin=task.origin)

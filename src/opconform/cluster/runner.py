@@ -15,7 +15,7 @@ from opconform.backends.names import kernels_path, split_backends
 from opconform.backends.sources import local_sources
 from opconform.cases.model import Case
 from opconform.cluster import remote
-from opconform.cluster.dealer import Batch, Dealer
+from opconform.cluster.dealer import Dealer, DealtBatch
 from opconform.engine.cutoff import Cutoff
 from opconform.engine.messages import Answer, Ready, RequestFailed, Task, WorkerRequest
 from opconform.engine.process import ProcessLost
@@ -169,7 +169,7 @@ class ClusterRunner:
 
     def run(self, tasks: Iterable[Task], cutoff: Cutoff | None = None) -> Iterator[Result]:
         cutoff = cutoff or Cutoff()
-        running: dict[Slot, tuple[Batch, Any]] = {}
+        running: dict[Slot, tuple[DealtBatch, Any]] = {}
         for result in self._results(Dealer(tasks, cutoff), running, cutoff):
             yield result
             if cutoff.is_stopped:
@@ -178,7 +178,7 @@ class ClusterRunner:
             with suppress(DaskWorkerLost):
                 self._wait(slot, future)
 
-    def _results(self, dealer: Dealer, running: dict[Slot, tuple[Batch, Any]], cutoff: Cutoff) -> Iterator[Result]:
+    def _results(self, dealer: Dealer, running: dict[Slot, tuple[DealtBatch, Any]], cutoff: Cutoff) -> Iterator[Result]:
         while running or dealer.next_task():
             slots = self._current_slots(wait=not running)
             for slot in slots:

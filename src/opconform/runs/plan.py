@@ -20,6 +20,7 @@ from opconform.declaration.registry import BUILT_IN, is_built_in
 from opconform.engine.machine import core_count, total_memory
 from opconform.engine.messages import Task
 from opconform.errors import CaseError, UsageError
+from opconform.runs.progress import Meter
 from opconform.runs.suite_cache import cached
 from opconform.suites.order import best_first
 from opconform.suites.targets import Selection, load_operator, operators_in
@@ -86,8 +87,17 @@ class Plan:
         """A generated one, best cases first. Its operators are shared among all cores."""
         ops = operators_in(selection)
         processes = min(core_count(), len(ops) or 1, MOST_PROCESSES)
-        with multiprocessing.get_context("fork").Pool(processes, _leave_signals_to_the_parent) as pool:
-            self._insert(itertools.chain.from_iterable(pool.imap(partial(_entries_of_operator, suite, selection), ops)))
+
+        def with_progress(operators: Iterable[list[_Entry]]) -> Iterator[_Entry]:
+            for done, entries in enumerate(operators, 1):
+                meter.show(done, f"{done} of {len(ops)} operators; later runs reuse them")
+                yield from entries
+
+        with (
+            multiprocessing.get_context("fork").Pool(processes, _leave_signals_to_the_parent) as pool,
+            Meter("making the cases", len(ops)) as meter,
+        ):
+            self._insert(with_progress(pool.imap(partial(_entries_of_operator, suite, selection), ops)))
 
     def _insert(self, entries: Iterable[_Entry]) -> None:
         self._targets += 1

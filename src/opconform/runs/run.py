@@ -21,6 +21,7 @@ from opconform.engine.messages import Task
 from opconform.engine.pool import WorkerPool
 from opconform.engine.resolve import resolve_backends
 from opconform.engine.runner import Runner
+from opconform.engine.settings import CheckSettings
 from opconform.errors import INTERRUPTED, UsageError
 from opconform.expectations.file import Expectations
 from opconform.reports.terminal import make_console, print_header, print_report
@@ -52,6 +53,10 @@ def make_plan(config: Config, *, refuse_oversized: bool) -> Plan:
     return plan
 
 
+def with_repeats_for(plan: Plan, config: Config, settings: CheckSettings) -> CheckSettings:
+    return replace(settings, repeat=1) if config.repeat is None and len(plan) > MANY_CASES else settings
+
+
 class Run:
     """Checks one backend into one results folder, with local workers or on the cluster of a Dask `scheduler`."""
 
@@ -75,8 +80,7 @@ class Run:
         if not len(plan):
             filters = " that --op and --dtype select" if self.config.op or self.config.dtype else ""
             raise UsageError(f"nothing to check: {', '.join(self.config.targets)} has no case{filters}")
-        if self.config.repeat is None and len(plan) > MANY_CASES:
-            self.settings = replace(self.settings, repeat=1)
+        self.settings = with_repeats_for(plan, self.config, self.settings)
         if shard:
             plan.keep_shard(*shard)
         if self.baseline and len(plan):

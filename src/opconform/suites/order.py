@@ -10,7 +10,7 @@ from opconform.cases.model import Case
 from opconform.suites.traits import Trait, traits
 
 #: A trait that no case has had yet is worth so many new pairs.
-TRAIT_WORTH = 20
+TRAIT_WORTH = 200
 #: A second meeting is worth this share of the first, since something else in the first case may have hidden a fault.
 SECOND_WORTH = 0.3
 #: A case's gain is divided by this power of its work. A small case takes longer than its work suggests.
