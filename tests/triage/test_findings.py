@@ -30,14 +30,14 @@ def find(folder, body, target=POOLS, *options):
     return findings
 
 
-def script_exits(folder, finding):
+def script_exits(folder, finding, fixed=FIXED):
     """With the fault, and once it is fixed."""
     script = folder / "opconform-results" / finding["repro"]
     assert "import opconform" not in script.read_text()
     codes = []
     for _ in range(2):
         codes.append(subprocess.run([sys.executable, script], cwd="/", capture_output=True, check=False).returncode)
-        write_kernels(folder, FIXED)
+        write_kernels(folder, fixed)
     return codes
 
 
@@ -87,6 +87,16 @@ def test_each_kind_of_failure_shrinks_to_a_script(tmp_path, body, target, status
     assert any(need in each for each in finding["needs"]), finding
     assert all(elements(call) <= 32 for call in parse_case(finding["case"]).calls)
     assert script_exits(tmp_path, finding) == [1, 0]
+
+
+@pytest.mark.parametrize(
+    "mistake", ["y.isinf(), torch.nan", "y.isnan(), torch.inf", "y.isinf(), -y"], ids=["NaN", "infinity", "sign"]
+)
+def test_a_script_tells_one_special_value_from_another(tmp_path, mistake):
+    kernels = write_kernels(tmp_path, f"def exp(x):\n    y = x.exp()\n    return torch.where({mistake}, y)")
+    opconform(tmp_path, "run", "exp(f32[64].special())", "--backend", kernels)
+    [finding] = stored(tmp_path, "findings.json")
+    assert script_exits(tmp_path, finding, "def exp(x):\n    return x.exp()") == [1, 0]
 
 
 def test_failures_are_still_grouped_when_there_is_no_time(tmp_path):

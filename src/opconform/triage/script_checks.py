@@ -159,18 +159,17 @@ class Check:
                 if math.isfinite(tolerance) and not (error <= tolerance).all():
                     return before, f"(got - expected).abs().max() <= {tolerance}", "{expected}"
         element = f"got[{', '.join(map(str, worst.index)) or '()'}]"
-        if isinstance(worst.expected, float) and not math.isfinite(worst.expected):
-            if (
-                worst.bound == 0
-                and get_reference(self.call.op).moves_data(self.call.args)
-                and math.isinf(worst.expected)
-            ):
+        # Any NaN or infinity may stand for another, unless taking one for another is the fault.
+        any_will_do = math.isfinite(worst.got)
+        if not math.isfinite(worst.expected):
+            is_copied = worst.bound == 0 and get_reference(self.call.op).moves_data(self.call.args)
+            if math.isinf(worst.expected) and (is_copied or not any_will_do):
                 return [], f"{element} == {source_of(worst.expected)}", str(worst.expected)
-            return [], f"not {element}.isfinite()", str(worst.expected)
+            return [], f"not {element}.isfinite()" if any_will_do else f"{element}.isnan()", str(worst.expected)
         low, high = (
             self._rounded(worst.expected + sign * worst.bound if worst.bound else worst.expected) for sign in (-1, 1)
         )
-        spreads = exact is not None and bool(exact[worst.index].isnan() | exact[worst.index].isinf())
+        spreads = any_will_do and exact is not None and not exact[worst.index].isfinite()
         condition = (
             f"{source_of(low)} <= {element}.item() <= {source_of(high)}" + f" or not {element}.isfinite()" * spreads
         )
