@@ -469,7 +469,38 @@ FINDINGS = [
         lambda x, w: x.gather(0, w),
         "y = GatherElements (x, w)",
     ),
+    # These show only on a processor with AVX-512.
+    Finding("gelu-of-infinity", OV, [array(3, inf)], lambda x: F.gelu(x.double()), "y = Gelu (x)"),
+    Finding("greater-than-nan", OV, [array(3, nan), array(3, 1)], torch.gt, "y = Greater (x, w)", result=bool),
+    Finding("greater-than-nan", OV, [array(3, nan), array(3, 1)], torch.ge, "y = GreaterOrEqual (x, w)", result=bool),
     # These show only on a processor with bfloat16 instructions.
+    Finding("bfloat16-subnormals", OV, [array(2, 3e-39, dtype=bfloat16)], torch.neg, "y = Neg (x)"),
+    Finding("infinite-extreme", OV, [array(2, -inf, dtype=bfloat16)], lambda x: x.amax(0, True), "y = ReduceMax (x)"),
+    Finding(
+        "bfloat16-sums", OV, [array(300, 1, dtype=bfloat16)],
+        lambda x: x.cumsum(0)[-1:],
+        ints("last", 299) + "axis = Constant <value = int64 {0}> () sums = CumSum (x, axis) y = Gather (sums, last)",
+    ),
+    Finding(
+        "bfloat16-sums", OV,
+        [array(1, 0, dtype=bfloat16), array(300, 0, dtype=np.int64), array(300, 1, dtype=bfloat16)],
+        lambda x, w, b: x.scatter_add(0, w, b),
+        'y = ScatterElements <reduction = "add"> (x, w, b)',
+    ),
+    Finding(
+        "bfloat16-attention-scores", OV,
+        [array((1, 1, 1, 4), 1, 1, 0, 0, dtype=bfloat16),
+         array((1, 1, 2, 4), 512, 0, 0, 0, 512, 1, 0, 0, dtype=bfloat16),
+         array((1, 1, 2, 1), 0, 1, dtype=bfloat16)],
+        attention,
+        "y = Attention (x, w, b)", opset=23,
+    ),
+    Finding(
+        "bfloat16-loss-terms", OV,
+        [array((2, 1), 135, -136, dtype=bfloat16), array(2, 0, dtype=np.int64), array(1, 1.25, dtype=bfloat16)],
+        lambda x, w, b: F.nll_loss(x.float(), w, b.float(), reduction="sum"),
+        'y = NegativeLogLikelihoodLoss <reduction = "sum"> (x, w, b)', constants=("b",),
+    ),
     Finding(
         "bfloat16-indices", OV, [array((1, 1, 2), 1, 2, dtype=bfloat16)],
         lambda x: F.max_pool1d(x, 2, return_indices=True)[1].double(),
