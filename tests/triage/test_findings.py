@@ -93,7 +93,9 @@ def test_each_kind_of_failure_shrinks_to_a_script(tmp_path, body, target, status
     "mistake", ["y.isinf(), torch.nan", "y.isnan(), torch.inf", "y.isinf(), -y"], ids=["NaN", "infinity", "sign"]
 )
 def test_a_script_tells_one_special_value_from_another(tmp_path, mistake):
-    kernels = write_kernels(tmp_path, f"def exp(x):\n    y = x.exp()\n    return torch.where({mistake}, y)")
+    # It needs a finite value too: a result without one is compared exactly, as a whole.
+    body = f"y = x.exp()\n    return torch.where(((y > 0) & y.isfinite()).any() & {mistake}, y)"
+    kernels = write_kernels(tmp_path, f"def exp(x):\n    {body}")
     opconform(tmp_path, "run", "exp(f32[64].special())", "--backend", kernels)
     [finding] = stored(tmp_path, "findings.json")
     assert script_exits(tmp_path, finding, "def exp(x):\n    return x.exp()") == [1, 0]
