@@ -488,6 +488,12 @@ FINDINGS = [
         'y = ScatterElements <reduction = "add"> (x, w, b)',
     ),
     Finding(
+        "bfloat16-sums", OV, [array((1, 300, 300), 1, dtype=bfloat16)],
+        lambda x: F.fold(x.float(), (1, 599), (1, 300))[..., 299:300],
+        ints("size", 1, 599) + ints("block", 1, 300) + ints("middle", 299)
+        + "sums = Col2Im (x, size, block) y = Gather <axis = 3> (sums, middle)",
+    ),
+    Finding(
         "bfloat16-attention-scores", OV,
         [array((1, 1, 1, 4), 1, 1, 0, 0, dtype=bfloat16),
          array((1, 1, 2, 4), 512, 0, 0, 0, 512, 1, 0, 0, dtype=bfloat16),
